@@ -1,0 +1,44 @@
+"""Train Hugging Face models on any chip and layout, with the same result."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from anychip import discovery as _discovery
+from anychip.discovery import backends, register
+from anychip.errors import AnychipError
+from anychip.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from anychip.runtime import Runtime, active_backend
+    from anychip.trainer import Trainer, TrainingArguments
+
+__all__ = [
+    "AnychipError",
+    "Runtime",
+    "Trainer",
+    "TrainingArguments",
+    "active_backend",
+    "backends",
+    "hookimpl",
+    "register",
+]
+
+_NEEDS_TORCH = {
+    "Runtime": "anychip.runtime",
+    "active_backend": "anychip.runtime",
+    "Trainer": "anychip.trainer",
+    "TrainingArguments": "anychip.trainer",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # A visible __getattr__ would hide misspelt names from type checkers.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _NEEDS_TORCH:
+            raise AttributeError(f"module 'anychip' has no attribute {name!r}")
+        _discovery.prepare_environment()
+        return getattr(import_module(_NEEDS_TORCH[name]), name)

@@ -1,0 +1,96 @@
+"""A DeepSpeed configuration, as our settings. DeepSpeed itself is not needed."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anychip.arguments.choices import refuse
+from anychip.arguments.sharding import NO_OFFLOAD
+from anychip.errors import SettingError, describe
+
+# Stage 2 has no twin; full sharding saves at least as much.
+_STAGES = {0: {}, 1: {"zero_1": True}, 2: {"fully_shard": True}, 3: {"fully_shard": True}}
+_HALF_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+_REPEATS_ARGUMENTS = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+)
+_ONLY_REPORTS = ("steps_per_print", "wall_clock_breakdown", "dump_state", "zero_allow_untested_optimizer")
+
+
+def read_config(setting: Any) -> dict[str, Any]:
+    """A configuration given as a dictionary, as JSON, or as the path of a JSON file."""
+    if isinstance(setting, Mapping):
+        return dict(setting)
+    try:
+        text = os.fspath(setting)
+        return {**json.loads(text if text.startswith("{") else Path(text).read_text(encoding="utf-8-sig"))}
+    except (OSError, TypeError, ValueError) as error:
+        raise SettingError(
+            f"Cannot read the configuration {setting!r} ({describe(error)}). Give the path of a JSON file."
+        ) from error
+
+
+def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Our settings for it. Under "deepspeed_repeats" are its values that the arguments must agree with."""
+    values: dict[str, Any] = {}
+    for key, section in config.items():
+        if key == "zero_optimization":
+            values.update(_zero_values(section))
+        elif key in _HALF_PRECISIONS:
+            values.update({"precision": _HALF_PRECISIONS[key]} if section.get("enabled") is True else {})
+        elif key == "tensor_parallel":
+            values["tensor_parallel_size"] = section.get("autotp_size", 1)
+        elif key in _REPEATS_ARGUMENTS:
+            values.setdefault("deepspeed_repeats", {}).update(_fixed_values(key, section))
+        elif key not in _ONLY_REPORTS and not (isinstance(section, Mapping) and section.get("enabled") is False):
+            raise refuse(f"DeepSpeed's {key!r}", "Remove it: only the ZeRO stage and the precision carry over.")
+    return values
+
+
+def _zero_values(section: Mapping[str, Any]) -> Mapping[str, Any]:
+    for key, value in section.items():
+        if "offload" in key and (value.get("device", "none") != "none" if isinstance(value, Mapping) else value):
+            raise refuse(f"DeepSpeed's {key}", NO_OFFLOAD)
+    if (stage := section.get("stage", 0)) not in _STAGES:
+        raise SettingError(f"DeepSpeed's ZeRO stage is {stage!r}. Give 0, 1, 2 or 3.")
+    return _STAGES[stage]
+
+
+def _fixed_values(path: str, section: Any) -> dict[str, Any]:
+    if not isinstance(section, Mapping):
+        return {} if section == "auto" else {path: section}
+    return {name: v for key, value in section.items() for name, v in _fixed_values(f"{path}.{key}", value).items()}
+
+
+def check_agreement(repeats: Mapping[str, Any], args: Any, step_rows: int) -> None:
+    """The arguments define the training, so a DeepSpeed value that says otherwise is refused, not dropped."""
+    optimizer, schedule = (getattr(value, "value", value) for value in (args.optim, args.lr_scheduler_type))
+    in_force = {
+        "train_batch_size": step_rows,
+        "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
+        "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        "gradient_clipping": args.max_grad_norm,
+        "optimizer.type": "AdamW" if optimizer.startswith("adamw") else optimizer,
+        "optimizer.params.lr": args.learning_rate,
+        "optimizer.params.betas": [args.adam_beta1, args.adam_beta2],
+        "optimizer.params.eps": args.adam_epsilon,
+        "optimizer.params.weight_decay": args.weight_decay,
+        "scheduler.type": {"linear": "WarmupDecayLR", "constant_with_warmup": "WarmupLR"}.get(schedule, schedule),
+        "scheduler.params.warmup_min_lr": 0,
+        "scheduler.params.warmup_max_lr": args.learning_rate,
+        "scheduler.params.warmup_num_steps": args.warmup_steps,
+        "scheduler.params.total_num_steps": args.max_steps,
+    }
+    for key, value in repeats.items():
+        if value != in_force.get(key):
+            raise SettingError(
+                f"DeepSpeed's {key} is {value!r}, but the training arguments give {in_force.get(key)!r}. "
+                "Remove it from the configuration, and say what you want in the arguments."
+            )

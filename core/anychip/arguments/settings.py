@@ -1,0 +1,138 @@
+"""Reads from training arguments what the Trainer's own loops need."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from anychip.arguments.choices import Choices
+from anychip.arguments.deepspeed import check_agreement
+from anychip.contracts import DataParallelOptions
+from anychip.errors import SettingError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    # Training
+    piece_rows: int
+    accumulation: int
+    #: The rows of an optimizer step, where the user fixed them.
+    effective_batch_size: int | None
+    epochs: float
+    max_steps: int
+    max_grad_norm: float
+    data_parallel: DataParallelOptions
+    compile: dict[str, Any] | None
+    #: The keywords for activation checkpointing, or `None` when it is off.
+    activation_checkpointing: dict[str, Any] | None
+    #: "no", "all" or "non_padding".
+    count_tokens: str
+    # Data
+    data_seed: int | None
+    seedable_sampler: bool
+    dispatch_batches: bool | None
+    ignore_data_skip: bool
+    # Evaluation
+    evaluates: bool
+    eval_on_start: bool
+    eval_dtype: torch.dtype | None
+    prediction_loss_only: bool
+    include_for_metrics: tuple[str, ...]
+    batch_eval_metrics: bool
+    concatenate_batches: bool
+    # Output
+    resume_from_checkpoint: Any
+    save_only_model: bool
+    save_total_limit: int | None
+    save_only_best: bool
+    load_best_model_at_end: bool
+    push_to_hub: bool
+    logging_dir: str | None
+    quiet: bool
+
+
+def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
+    def chosen(name: str) -> Any:
+        return choices[name].value if name in choices else None
+
+    loading = args.accelerator_config
+    piece_rows = _positive(args, "train_batch_size", "per_device_train_batch_size")
+    _positive(args, "eval_batch_size", "per_device_eval_batch_size")
+    accumulation = _positive(args, "gradient_accumulation_steps")
+    if accumulation == 1:
+        accumulation = (loading.gradient_accumulation_kwargs or {}).get("num_steps", 1)
+    effective = None
+    if getattr(args, "effective_batch_size", None) is not None:
+        effective = _positive(args, "effective_batch_size")
+    elif loading.split_batches:
+        effective = piece_rows * accumulation
+    if args.max_steps <= 0 and args.num_train_epochs < 0:
+        raise SettingError(f"num_train_epochs is {args.num_train_epochs}. Give 0 or more, or set max_steps.")
+    check_agreement(chosen("deepspeed_repeats") or {}, args, effective or piece_rows * accumulation * data_processes)
+
+    checkpointing = getattr(args, "gradient_checkpointing", False) or chosen("activation_checkpointing")
+    compile_options = {"backend": args.torch_compile_backend or "inductor", "mode": args.torch_compile_mode}
+    tokens = args.include_num_input_tokens_seen
+    return Settings(
+        piece_rows=piece_rows,
+        accumulation=accumulation,
+        effective_batch_size=effective,
+        epochs=args.num_train_epochs,
+        max_steps=args.max_steps,
+        max_grad_norm=args.max_grad_norm or 0.0,
+        data_parallel=DataParallelOptions(
+            find_unused_parameters=args.ddp_find_unused_parameters,
+            bucket_megabytes=args.ddp_bucket_cap_mb,
+            broadcast_buffers=args.ddp_broadcast_buffers,
+            static_graph=getattr(args, "ddp_static_graph", None),
+        ),
+        compile=compile_options if args.torch_compile else chosen("compile"),
+        activation_checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpointing else None,
+        count_tokens={True: "all", False: "no"}.get(tokens, tokens),
+        data_seed=args.data_seed,
+        seedable_sampler=loading.use_seedable_sampler,
+        dispatch_batches=loading.dispatch_batches,
+        ignore_data_skip=args.ignore_data_skip,
+        evaluates=args.eval_strategy != "no" or args.eval_on_start,
+        eval_on_start=args.eval_on_start,
+        eval_dtype=torch.float16 if args.fp16_full_eval else torch.bfloat16 if args.bf16_full_eval else None,
+        prediction_loss_only=args.prediction_loss_only,
+        include_for_metrics=tuple(args.include_for_metrics),
+        batch_eval_metrics=args.batch_eval_metrics,
+        concatenate_batches=args.eval_do_concat_batches,
+        resume_from_checkpoint=args.resume_from_checkpoint,
+        save_only_model=args.save_only_model,
+        save_total_limit=args.save_total_limit,
+        save_only_best=args.save_strategy == "best",
+        load_best_model_at_end=args.load_best_model_at_end,
+        push_to_hub=args.push_to_hub,
+        logging_dir=getattr(args, "logging_dir", None),
+        quiet=bool(args.disable_tqdm),
+    )
+
+
+def _positive(args: Any, name: str, shown: str | None = None) -> int:
+    value = getattr(args, name)
+    if not isinstance(value, int) or value < 1:
+        raise SettingError(f"{shown or name} is {value!r}. Give a whole number, 1 or more.")
+    return value
+
+
+#: Each process may have its own; those of rank 0 are used.
+NAMES = ("output_dir", "logging_dir", "run_name", "hub_model_id", "resume_from_checkpoint")
+_LOCAL = (
+    "local_rank",
+    "disable_tqdm",
+    "log_level",
+    "log_level_replica",
+    "report_to",
+    "deepspeed",
+    "fsdp_config",
+)
+
+
+def training_values(args: Any) -> dict[str, Any]:
+    """The arguments that define the training, on which all processes must agree. A user's own are left out."""
+    stock = next(cls for cls in type(args).__mro__ if cls.__module__ == "transformers.training_args")
+    names = {*stock.__dataclass_fields__, "effective_batch_size"} - {*NAMES, *_LOCAL}  # type: ignore[attr-defined]
+    return {name: repr(getattr(args, name, None)) for name in sorted(names) if not name.endswith("_token")}

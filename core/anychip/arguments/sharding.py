@@ -1,0 +1,81 @@
+"""Other libraries' sharding settings, as ours. What has no equivalent is refused by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from anychip.arguments.choices import refuse
+from anychip.errors import SettingError
+
+NO_OFFLOAD = "It cannot offload to the host. Turn offload off; fully_shard=True saves the most device memory."
+_NO_HYBRID = "It shards over all data-parallel processes or none. Use fully_shard=True, or plain data parallel."
+# accelerate numbers them too.
+_STRATEGIES = {
+    "1": "full_shard",
+    "2": "shard_grad_op",
+    "3": "no_shard",
+    "4": "hybrid_shard",
+    "5": "hybrid_shard",
+}
+
+
+def words(setting: Any) -> list[str]:
+    """The options in a setting that may be a switch, a string or a list of strings and enums."""
+    if isinstance(setting, bool) or setting is None:
+        return []
+    items = setting.split() if isinstance(setting, str) else setting
+    return [str(getattr(item, "value", item)).lower() for item in items if str(item).lower() != "true"]
+
+
+def _is_on(value: Any) -> bool:
+    return str(value).lower() in ("1", "true")
+
+
+def fsdp_values(options: list[str], config: Mapping[str, Any]) -> dict[str, Any]:
+    config = {name.removeprefix("fsdp_"): value for name, value in config.items()}
+    for option in options:
+        if option not in (*_STRATEGIES.values(), "hybrid_shard_zero2", "offload", "auto_wrap"):
+            raise SettingError(f"fsdp={option!r} is unknown. Use 'full_shard', or fully_shard=True.")
+    named = [str(config.get(name)).lower() for name in ("sharding_strategy", "reshard_after_forward")]
+    options = [*options, *(_STRATEGIES.get(name, name) for name in named)]
+    offloads = [name for name, value in config.items() if "offload" in name and _is_on(value)]
+    if "offload" in options or offloads:
+        raise refuse(f"FSDP's {(offloads or ['offload'])[0]}", NO_OFFLOAD)
+    if any(option.startswith("hybrid_shard") for option in options):
+        raise refuse("FSDP's hybrid_shard", _NO_HYBRID)
+    if _is_on(config.get("xla")):
+        raise refuse("fsdp_config['xla']", "Remove it: the backend decides how to shard.")
+    if config.get("ignored_modules"):
+        raise refuse("FSDP's ignored_modules", "Remove it: every module is sharded.")
+    values: dict[str, Any] = {"fully_shard": "no_shard" not in options}
+    if _is_on(config.get("activation_checkpointing")):
+        values["activation_checkpointing"] = True
+    return values
+
+
+def sharded_ddp_values(options: list[str]) -> dict[str, Any]:
+    for option in options:
+        if option == "offload":
+            raise refuse("sharded_ddp='offload'", NO_OFFLOAD)
+        if option not in ("simple", "zero_dp_2", "zero_dp_3", "auto_wrap"):
+            raise SettingError(f"sharded_ddp={option!r} is unknown. Use zero_1=True or fully_shard=True.")
+    return {"fully_shard": True} if {"zero_dp_2", "zero_dp_3"} & set(options) else {"zero_1": True}
+
+
+def parallelism_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {name: int(value or 1) for name, value in config.items() if name.endswith("_size")}
+    kinds = {"cp_size": "context", "sp_size": "sequence", "pp_size": "pipeline", "ep_size": "expert"}
+    for name, kind in kinds.items():
+        if sizes.get(name, 1) > 1:
+            raise refuse(
+                f"parallelism_config's {name}={sizes[name]} ({kind} parallel)",
+                "Set it to 1, and use tp_size or dp_shard_size.",
+            )
+    replicas, shards, tensor = (sizes.get(f"{name}_size", 1) for name in ("dp_replicate", "dp_shard", "tp"))
+    if replicas > 1 and shards > 1:
+        raise refuse("parallelism_config's dp_replicate_size with dp_shard_size (hybrid sharding)", _NO_HYBRID)
+    values: dict[str, Any] = {"tensor_parallel_size": tensor} if tensor > 1 else {}
+    if shards > 1:
+        values["fully_shard"] = True
+    if replicas * shards > 1:
+        values["data_parallel_size"] = replicas * shards
+    return values

@@ -1,0 +1,81 @@
+"""Steps over a data set with an index. A process loads only its own rows, and no skipped ones."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice, tee
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+from anychip.batching.layout import StepLayout, chunks
+from anychip.batching.steps import Collate, Step, Steps, length, loader_like
+from anychip.contracts import Collectives
+
+#: A process's pieces as lists of indices, and the rows of the whole step.
+Scheduled = tuple[list[list[Any]], int]
+
+
+class EpochSeededSampler(RandomSampler):
+    """A shuffle that depends on a seed and the epoch alone. It is the stock Trainer's order."""
+
+    def __init__(self, sampler: RandomSampler, seed: int) -> None:
+        self._shuffler = torch.Generator()
+        super().__init__(sampler.data_source, sampler.replacement, sampler.num_samples, self._shuffler)
+        self._seed = seed
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._shuffler.manual_seed(self._seed + epoch)
+
+
+class _Feed:
+    """A batch sampler that is refilled for each epoch, so that one loader and its workers serve them all."""
+
+    schedule: Iterator[Scheduled]
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return (piece for pieces, _ in self.schedule for piece in pieces)
+
+
+class IndexedSteps(Steps):
+    def __init__(
+        self, loader: DataLoader[Any], layout: StepLayout, group: Collectives, collate: Collate, pin: bool
+    ) -> None:
+        super().__init__(loader, layout, group)
+        self._batches: Any = loader.batch_sampler
+        # Any other batch sampler chose its batches for a reason, so they are dealt out whole.
+        self._by_rows = type(self._batches) is BatchSampler
+        self._feed = _Feed()
+        self._reader = loader_like(loader, batch_sampler=self._feed, collate_fn=collate, pin_memory=pin)
+
+    def _count(self) -> int | None:
+        if self._by_rows:
+            rows = length(self._batches.sampler)
+            return None if rows is None else self.layout.step_count(rows)
+        batches = length(self._batches)
+        return None if batches is None else math.ceil(batches / (self.layout.accumulation * self.group.size))
+
+    def _start(self, skip_rows: int) -> Iterator[Step]:
+        self._feed.schedule, schedule, first = tee(self._schedule(skip_rows), 3)
+        # The loader draws its seed before the sampler runs, as it does for the stock Trainer.
+        batches = iter(self._reader)
+        next(first, None)
+        return (
+            Step([next(batches) for _ in pieces], [len(piece) for piece in pieces], rows) for pieces, rows in schedule
+        )
+
+    def _schedule(self, skip_rows: int) -> Iterator[Scheduled]:
+        order = self._batches.sampler if self._by_rows else self._batches
+        if self.group.size > 1:
+            # A sampler may draw from a generator that has drifted apart between the processes.
+            order = self.group.broadcast_object(list(order))
+        if self._by_rows:
+            for step in self.layout.steps(islice(order, skip_rows, None)):
+                yield self.layout.pieces(step, self.group.rank), len(step)
+            return
+        for batches in chunks(order, self.layout.accumulation * self.group.size):
+            rows = sum(map(len, batches))
+            if skip_rows <= 0:
+                yield batches[self.group.rank :: self.group.size], rows
+            skip_rows -= rows

@@ -1,0 +1,80 @@
+"""What every source of steps has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from anychip.batching.layout import StepLayout
+from anychip.contracts import Collectives
+
+Collate = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    #: This process's batches, on the host. There may be none.
+    pieces: list[Any]
+    #: The rows in each of them.
+    piece_rows: list[int]
+    #: The rows of the step, over all processes.
+    rows: int
+
+
+class Steps(ABC):
+    """The steps of an epoch. Every process gets the same number, and each row is in exactly one piece."""
+
+    def __init__(self, loader: Any, layout: StepLayout, group: Collectives) -> None:
+        self.loader = loader
+        self.layout = layout
+        self.group = group
+
+    @cached_property
+    def count(self) -> int | None:
+        """The steps in an epoch, if that is known. The first time, all processes must ask together."""
+        return self._count()
+
+    @abstractmethod
+    def _count(self) -> int | None: ...
+
+    @abstractmethod
+    def _start(self, skip_rows: int) -> Iterator[Step]:
+        """Begin an epoch: fix its order and pass over the skipped rows now, but load no step yet."""
+
+    def note(self) -> tuple[str, str] | None:
+        """A choice that was made about the data, and its reason, for the plan."""
+        return None
+
+    def epoch(self, number: int, skip_rows: int = 0) -> Iterator[Step]:
+        batches = getattr(self.loader, "batch_sampler", None)
+        parts = [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
+        for part in (self.loader, *parts, batches, getattr(batches, "sampler", None)):
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(number)
+        return self._start(skip_rows)
+
+
+def length(container: Any) -> int | None:
+    try:
+        return len(container) if isinstance(container, Sized) else None
+    except TypeError:  # A loader over a stream has __len__ whether the stream does or not.
+        return None
+
+
+def loader_like(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """A loader over the same data with the same workers. `changes` says how it batches."""
+    names = (
+        "collate_fn",
+        "num_workers",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "generator",
+        "prefetch_factor",
+        "persistent_workers",
+    )
+    return DataLoader(loader.dataset, **{**{name: getattr(loader, name) for name in names}, **changes})

@@ -1,0 +1,51 @@
+"""Helpers for batches, which may be any nesting of mappings, lists and tuples."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
+    """A copy of `data`, with the same types of container, in which `function` has replaced each tensor."""
+    if isinstance(data, torch.Tensor):
+        return function(data)
+    if isinstance(data, Mapping):
+        # Copying keeps what is beside the items, such as a BatchEncoding's encodings.
+        mapped = copy.copy(data) if isinstance(data, MutableMapping) else {}
+        for key, value in data.items():
+            mapped[key] = map_tensors(function, value)
+        return mapped
+    if isinstance(data, list | tuple):
+        items = [map_tensors(function, item) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    return data
+
+
+def leaves(data: Any) -> Iterator[Any]:
+    if isinstance(data, Mapping | list | tuple):
+        for item in data.values() if isinstance(data, Mapping) else data:
+            yield from leaves(item)
+    else:
+        yield data
+
+
+def row_count(batch: Any) -> int:
+    """The first dimension of the batch's first tensor; 1 if it has none."""
+    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim)
+    return next((len(array) for array in arrays), 1)
+
+
+def same_values(first: Any, second: Any) -> bool:
+    """Whether two structures hold equal data. Objects that cannot be compared by value count as equal."""
+    ours, theirs = list(leaves(first)), list(leaves(second))
+    return len(ours) == len(theirs) and all(map(_same_leaf, ours, theirs))
+
+
+def _same_leaf(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor | np.ndarray | np.generic | float):
+        first, second = (leaf.double() if isinstance(leaf, torch.Tensor) else leaf for leaf in (first, second))
+        return np.asarray(first).tobytes() == np.asarray(second).tobytes()
+    return type(first).__eq__ is object.__eq__ or bool(first == second)

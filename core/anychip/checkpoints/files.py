@@ -1,0 +1,112 @@
+"""Reading and writing the files in a checkpoint, under the stock Trainer's names."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from anychip.checkpoints.folders import damaged
+from anychip.errors import CheckpointError, describe
+
+WEIGHTS = "model.safetensors"
+OPTIMIZER = "optimizer.pt"
+SCHEDULER = "scheduler.pt"
+LOSS_SCALE = "scaler.pt"
+
+# What numpy's generator state is made of.
+_NUMPY_ARRAY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
+
+
+def load(file: Path) -> Any:
+    if not file.is_file():
+        raise damaged(file, "it is missing")
+    try:
+        if file.suffix == ".safetensors":
+            return safetensors.torch.load_file(file)
+        with torch.serialization.safe_globals(_NUMPY_ARRAY):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, SafetensorError) as error:
+        raise damaged(file, describe(error).splitlines()[0]) from error
+
+
+def rng_file(folder: Path, rank: int, processes: int) -> Path:
+    return folder / ("rng_state.pth" if processes == 1 else f"rng_state_{rank}.pth")
+
+
+def load_rng(folder: Path, rank: int, processes: int) -> dict[str, Any] | None:
+    """This process's generators or, from a run with fewer processes, the first one's."""
+    files = (rng_file(folder, rank, processes), rng_file(folder, 0, 1), rng_file(folder, 0, 2))
+    return next((load(file) for file in files if file.exists()), None)
+
+
+def save_weights(model: Any, state: dict[str, Any], folder: Path) -> None:
+    if hasattr(model, "save_pretrained"):
+        model.save_pretrained(folder, state_dict=state)
+    else:
+        safetensors.torch.save_file(untied(state), folder / WEIGHTS, metadata={"format": "pt"})
+
+
+def untied(state: dict[str, Any]) -> dict[str, Any]:
+    """safetensors refuses tensors that share memory."""
+    return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
+
+
+def load_weights(model: Any, folder: Path) -> None:
+    """Load a saved model's weights into `model`, leaving none out."""
+    if (folder / "adapter_config.json").exists() and hasattr(model, "peft_config"):
+        _load_adapters(model, folder)
+        return
+    state = _read_weights(folder)
+    if _missing(model, state) and hasattr(model, "from_pretrained") and (folder / "config.json").exists():
+        # transformers 5 saves some weights under older names, and only from_pretrained knows the way back.
+        state = _through_from_pretrained(model, folder) or state
+    if missing := _missing(model, state):
+        raise _other_model(folder, f"it has no {missing[0]!r}")
+    try:
+        model.load_state_dict(state, strict=False)
+    except RuntimeError as error:
+        raise _other_model(folder, str(error).splitlines()[1].strip()) from error
+
+
+def _other_model(folder: Path, how: str) -> CheckpointError:
+    return CheckpointError(f"The checkpoint {folder} is of another model: {how}. Build the model that it was for.")
+
+
+def _load_adapters(model: Any, folder: Path) -> None:
+    from peft import set_peft_model_state_dict
+
+    for adapter in model.peft_config:
+        # PEFT puts every adapter but the default one in a folder of its own.
+        home = folder / adapter if (folder / adapter).is_dir() else folder
+        set_peft_model_state_dict(model, load(home / "adapter_model.safetensors"), adapter)
+
+
+def _read_weights(folder: Path) -> dict[str, Any]:
+    for name in (WEIGHTS, "pytorch_model.bin"):
+        if (folder / name).exists():
+            return dict(load(folder / name))
+        if (index := folder / f"{name}.index.json").exists():
+            shards = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+            return {key: value for shard in sorted(shards) for key, value in load(folder / shard).items()}
+    raise damaged(folder / WEIGHTS, "it is missing")
+
+
+def _missing(model: torch.nn.Module, state: dict[str, Any]) -> list[str]:
+    """Of tied weights, one name is enough."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    found = {weight for name, weight in parameters.items() if name in state or name in unsaved}
+    return [name for name, weight in parameters.items() if weight not in found]
+
+
+def _through_from_pretrained(model: Any, folder: Path) -> dict[str, Any] | None:
+    try:
+        twin, report = type(model).from_pretrained(folder, dtype="auto", output_loading_info=True)
+    except (RuntimeError, ValueError, TypeError):
+        return None
+    return {name: value for name, value in twin.state_dict().items() if name not in report["missing_keys"]}

@@ -1,0 +1,40 @@
+"""What a plugin implements and what it is given. Importing this loads no torch.
+
+Contracts grow without breaking plugins: a factory takes one context object, data classes are built by keyword,
+and a new field or method always has a default.
+"""
+
+from anychip.contracts.backend import API_VERSION, Availability, Backend, BackendSpec, Capabilities
+from anychip.contracts.collectives import Collectives, DataParallel, Groups, Reduction
+from anychip.contracts.context import BackendContext, Context, ShardingContext
+from anychip.contracts.offers import CollectivesOffer, ModelParallelOffer, PrecisionOffer, Support, Zero1Offer
+from anychip.contracts.precision import Precision
+from anychip.contracts.request import ArgumentSpec, DataParallelOptions, Processes, Request
+from anychip.contracts.sharding import ModelParallel, Zero1
+
+__all__ = [
+    "API_VERSION",
+    "ArgumentSpec",
+    "Availability",
+    "Backend",
+    "BackendContext",
+    "BackendSpec",
+    "Capabilities",
+    "Collectives",
+    "CollectivesOffer",
+    "Context",
+    "DataParallel",
+    "DataParallelOptions",
+    "Groups",
+    "ModelParallel",
+    "ModelParallelOffer",
+    "Precision",
+    "PrecisionOffer",
+    "Processes",
+    "Reduction",
+    "Request",
+    "ShardingContext",
+    "Support",
+    "Zero1",
+    "Zero1Offer",
+]

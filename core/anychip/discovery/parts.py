@@ -1,0 +1,110 @@
+"""Chooses each part of a runtime from the offers that plugins make for its backend."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from anychip.contracts import (
+    CollectivesOffer,
+    Context,
+    ModelParallelOffer,
+    Precision,
+    PrecisionOffer,
+    Zero1Offer,
+)
+from anychip.discovery.registry import Collected, Offered, Source, collect, highest_priority
+from anychip.errors import BackendError, SettingError, suggestion
+
+T = TypeVar("T")
+
+_TIE_REMEDY = "Remove one of the plugins, or give its offer another priority."
+_FP32 = Offered(
+    PrecisionOffer(name="fp32", support="native", reason="every backend has it", create=lambda _: Precision()),
+    Source("anychip"),
+)
+
+
+def choose_precision(context: Context, asked_by: str | None) -> PrecisionOffer:
+    collected = _collect("anychip_precisions", PrecisionOffer, context)
+    by_name: dict[str, list[Offered[PrecisionOffer]]] = {}
+    for found in collected.offers:
+        by_name.setdefault(found.offer.name, []).append(found)
+    by_name.setdefault("fp32", [_FP32])
+
+    name = context.request.precision
+    reason = f"chosen by {asked_by}" if asked_by else "the default"
+    if name == "auto":
+        name, reason = _automatic_precision(by_name), f"the fastest native one, as {asked_by} asks"
+    offer = _best_precision(by_name[name]) if name in by_name else None
+    if offer is None or offer.support == "unsupported":
+        usable = [key for key, found in by_name.items() if any(f.offer.support != "unsupported" for f in found)]
+        why = f": {offer.reason}." if offer else f".{suggestion(name, usable)}"
+        raise SettingError(
+            f"{asked_by} asks for {name!r}, which the {context.backend.name!r} backend does not support{why} "
+            f"Use one of: {', '.join(sorted(usable))}, auto.{collected.explain_failures()}"
+        )
+    context.plan.record("precision", name, f"{reason}; {offer.support}: {offer.reason}")
+    return offer
+
+
+def _best_precision(rivals: list[Offered[PrecisionOffer]]) -> PrecisionOffer:
+    # A plugin that adds a precision must not tie with the backend's own word that it lacks it.
+    usable = [found for found in rivals if found.offer.support != "unsupported"] or rivals[:1]
+    offer: PrecisionOffer = highest_priority(usable, "a precision", _TIE_REMEDY).offer
+    return offer
+
+
+def _automatic_precision(by_name: dict[str, list[Offered[PrecisionOffer]]]) -> str:
+    offers = [_best_precision(rivals) for rivals in by_name.values()]
+    ranks = {offer.name: offer.auto_rank for offer in offers if offer.support == "native" and offer.auto_rank > 0}
+    winners = [name for name, rank in ranks.items() if rank == max(ranks.values())]
+    if len(winners) > 1:
+        raise BackendError(f"precision='auto' finds {' and '.join(winners)} equally good. Name one of them.")
+    return winners[0] if winners else "fp32"
+
+
+def choose_collectives(context: Context) -> CollectivesOffer:
+    transport = context.request.transport
+    return _choose(
+        _collect("anychip_collectives", CollectivesOffer, context),
+        lambda offer: transport in (None, offer.name),
+        f"{context.processes.size} processes" + (f" over ddp_backend={transport!r}" if transport else ""),
+        "Leave ddp_backend unset" if transport else "Run one process",
+        context,
+    )
+
+
+def choose_model_parallel(context: Context) -> ModelParallelOffer:
+    request = context.request
+    tensor_parallel = request.tensor_parallel_size > 1
+    wanted = [f"tensor_parallel_size={request.tensor_parallel_size}"] * tensor_parallel
+    wanted += ["fully_shard=True"] * request.fully_shard
+    return _choose(
+        _collect("anychip_model_parallel", ModelParallelOffer, context),
+        lambda offer: offer.tensor_parallel >= tensor_parallel and offer.fully_shard >= request.fully_shard,
+        " with ".join(wanted),
+        "Drop the setting",
+        context,
+    )
+
+
+def choose_zero_1(context: Context) -> Zero1Offer:
+    collected = _collect("anychip_zero_1", Zero1Offer, context)
+    return _choose(collected, lambda offer: True, "zero_1=True", "Drop the setting", context)
+
+
+def _collect(hook: str, kind: type[T], context: Context) -> Collected[T]:
+    collected = collect(hook, kind, backend=context.backend)
+    for source, reason in collected.failures.items():
+        context.plan.record(f"plugin {source.name}", "ignored", reason)
+    return collected
+
+
+def _choose(collected: Collected[T], fits: Callable[[T], bool], wanted: str, remedy: str, context: Context) -> T:
+    fitting: list[Offered[Any]] = [found for found in collected.offers if fits(found.offer)]
+    if not fitting:
+        raise BackendError(
+            f"The {context.backend.name!r} backend cannot serve {wanted}: no plugin offers that for it. "
+            f"{remedy}, or use another backend.{collected.explain_failures()}"
+        )
+    offer: T = highest_priority(fitting, f"how to serve {wanted}", _TIE_REMEDY).offer
+    return offer

@@ -1,0 +1,169 @@
+"""Loads plugins and calls their hooks one by one, so that a broken plugin harms no other."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, Generic, TypeVar
+
+import pluggy
+
+from anychip import hookspecs
+from anychip.errors import BackendError, describe
+
+T = TypeVar("T")
+
+# A vendor's library may call sys.exit when it finds no driver.
+PLUGIN_FAULTS = (Exception, SystemExit)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a plugin came from. One registered in code has no distribution."""
+
+    name: str
+    distribution: str | None = None
+
+    def __str__(self) -> str:
+        return f"plugin {self.name!r}" + (f" of {self.distribution}" if self.distribution else "")
+
+
+@dataclass(frozen=True)
+class Offered(Generic[T]):
+    offer: T
+    source: Source
+
+
+@dataclass
+class Collected(Generic[T]):
+    """All answers to one hook."""
+
+    offers: list[Offered[T]] = field(default_factory=list)
+    failures: dict[Source, str] = field(default_factory=dict)
+
+    def explain_failures(self) -> str:
+        return "".join(f"\nThe {source} {reason}" for source, reason in self.failures.items())
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._manager = pluggy.PluginManager("anychip")
+        self._manager.add_hookspecs(hookspecs)
+        self._plugins: dict[Source, object] = {}
+        #: Why each plugin that was turned away was.
+        self.rejected: dict[Source, str] = {}
+        #: The latest fault in a hook of each plugin that was accepted.
+        self.faults: dict[Source, str] = {}
+        self._waiting = list(entry_points(group="anychip"))
+
+    def load_installed(self) -> None:
+        # Popping first lets a plugin's module use anychip while it is being imported.
+        while self._waiting:
+            self._load(self._waiting.pop(0))
+
+    def _load(self, entry: EntryPoint) -> None:
+        source = Source(entry.name, entry.dist.name if entry.dist else None)
+        try:
+            plugin = entry.load()
+        except PLUGIN_FAULTS as error:
+            self.rejected[source] = f"failed to import ({describe(error)}). Reinstall or remove it."
+        else:
+            self.add(plugin, source)
+
+    def add(self, plugin: object, source: Source) -> None:
+        if self._manager.is_registered(plugin):
+            return
+        self._remove(source)
+        try:
+            self._plugins[source] = plugin = plugin() if isinstance(plugin, type) else plugin
+            self._manager.register(plugin, name=str(source))
+            self._manager.check_pending()
+            if not self._manager.get_hookcallers(plugin):
+                raise ValueError("it implements no hook; mark each with @anychip.hookimpl")
+        except PLUGIN_FAULTS as error:
+            self._remove(source)
+            self.rejected[source] = (
+                f"failed validation ({describe(error)}). Fix it, or upgrade anychip if it needs a newer one."
+            )
+
+    def _remove(self, source: Source) -> None:
+        for table in (self._plugins, self.rejected, self.faults):
+            table.pop(source, None)
+        if self._manager.has_plugin(str(source)):
+            self._manager.unregister(name=str(source))
+
+    def unused_name(self, plugin: object) -> str:
+        name = base = getattr(plugin, "__name__", type(plugin).__name__)
+        taken = {source.name for source in (*self._plugins, *self.rejected)}
+        number = 1
+        while name in taken:
+            number += 1
+            name = f"{base}-{number}"
+        return name
+
+    def collect(self, hook: str, kind: type[T], arguments: dict[str, Any]) -> Collected[T]:
+        collected: Collected[T] = Collected()
+        for source, plugin in sorted(self._plugins.items(), key=lambda item: str(item[0])):
+            others = [other for other in self._plugins.values() if other is not plugin]
+            try:
+                answers = self._call(hook, others, arguments)
+                offers = [Offered(offer, source) for answer in answers for offer in _offers_in(answer, kind)]
+            except PLUGIN_FAULTS as error:
+                self.faults[source] = collected.failures[source] = f"failed in {hook} ({describe(error)})."
+            else:
+                collected.offers += offers
+        return collected
+
+    def _call(self, hook: str, without: list[object], arguments: dict[str, Any]) -> list[object]:
+        return list(self._manager.subset_hook_caller(hook, without)(**arguments))
+
+
+def _offers_in(answer: Any, kind: type[T]) -> list[T]:
+    offers = [answer] if isinstance(answer, kind) else list(answer)
+    for offer in offers:
+        if not isinstance(offer, kind):
+            raise TypeError(f"it returned {offer!r}, which is not a {kind.__name__}")
+        if not isinstance(getattr(offer, "name", None), str) or not isinstance(getattr(offer, "priority", 0), int):
+            raise TypeError("an offer's name must be a string, and its priority an integer")
+    return offers
+
+
+@cache
+def _registry() -> Registry:
+    return Registry()
+
+
+def registry() -> Registry:
+    found = _registry()
+    found.load_installed()
+    return found
+
+
+def register(plugin: object, name: str | None = None) -> None:
+    """Add a plugin that is not installed: a module, a class or an object with `@hookimpl` functions.
+
+    A later plugin with the same `name` replaces the earlier one. An invalid plugin gives a warning and is listed
+    by `backends()` with its reason, as an installed one would be.
+    """
+    known = registry()
+    source = Source(name or known.unused_name(plugin))
+    known.add(plugin, source)
+    if source in known.rejected:
+        warnings.warn(f"The {source} {known.rejected[source]}", stacklevel=2)
+
+
+def collect(hook: str, kind: type[T], **arguments: Any) -> Collected[T]:
+    return registry().collect(hook, kind, arguments)
+
+
+def highest_priority(candidates: Sequence[Offered[Any]], what: str, remedy: str) -> Offered[Any]:
+    """The winner among competing offers. A tie is an error, so that the order of loading decides nothing."""
+    top = max(candidate.offer.priority for candidate in candidates)
+    winners = [candidate for candidate in candidates if candidate.offer.priority == top]
+    if len(winners) > 1:
+        names = " and ".join(f"{winner.offer.name!r} ({winner.source})" for winner in winners)
+        raise BackendError(f"Cannot choose {what}: {names} have the same priority, {top}. {remedy}")
+    return winners[0]

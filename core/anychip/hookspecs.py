@@ -1,0 +1,77 @@
+"""The hooks that a plugin may implement. This file is their reference.
+
+A hook only advertises: it returns a list of offers, the core chooses among the offers of all plugins, and the
+chosen objects do the work. Hooks run at set-up, never during a step. Each plugin is called on its own, so one
+that raises is reported and harms no other, and the order of registration decides nothing.
+
+Where several plugins offer the same thing the highest `priority` wins, and a tie is an error that names both.
+A hook that takes `backend` is asked about the chosen backend, whoever wrote it, and returns an empty list or
+`None` for one that it does not serve. That is how one plugin adds a capability to another's backend.
+"""
+
+from collections.abc import Sequence
+
+import pluggy
+
+from anychip.contracts import (
+    ArgumentSpec,
+    Backend,
+    BackendSpec,
+    CollectivesOffer,
+    ModelParallelOffer,
+    PrecisionOffer,
+    Zero1Offer,
+)
+
+hookspec = pluggy.HookspecMarker("anychip")
+hookimpl = pluggy.HookimplMarker("anychip")
+
+
+@hookspec
+def anychip_backends() -> Sequence[BackendSpec] | None:
+    """Offer backends.
+
+    Called whenever backends are listed or one is chosen. Neither this hook nor the plugin's module may import
+    torch or a vendor's library: give `create` as an import path, which is loaded only for the chosen backend.
+    """
+
+
+@hookspec
+def anychip_precisions(backend: Backend) -> Sequence[PrecisionOffer] | None:
+    """Offer precisions for `backend`, each native, emulated or unsupported.
+
+    Called once for each `Runtime`. Names are an open set. Every backend has fp32 without an offer.
+    """
+
+
+@hookspec
+def anychip_collectives(backend: Backend) -> Sequence[CollectivesOffer] | None:
+    """Offer communication between processes, and with it data parallel.
+
+    Called once for each `Runtime` that has several processes. A backend without an offer runs in one.
+    """
+
+
+@hookspec
+def anychip_model_parallel(backend: Backend) -> Sequence[ModelParallelOffer] | None:
+    """Offer to shard a model: tensor parallel, full sharding, or both.
+
+    Called once for each `Runtime` that has several processes and asks for either.
+    """
+
+
+@hookspec
+def anychip_zero_1(backend: Backend) -> Sequence[Zero1Offer] | None:
+    """Offer to shard optimizer state over the data-parallel processes.
+
+    Called once for each `Runtime` that has several such processes and asks for `zero_1`.
+    """
+
+
+@hookspec
+def anychip_arguments() -> Sequence[ArgumentSpec] | None:
+    """Offer a vendor's own names for training arguments, and what each means.
+
+    Called whenever training arguments are read, before a backend is chosen. `anychip.TrainingArguments`
+    accepts as keywords the names that are on offer when it is first imported.
+    """

@@ -1,0 +1,7 @@
+"""Computes one step in two ways and compares the results, so that nothing is inferred from a signature."""
+
+from anychip.parity.detection import find_weighting
+from anychip.parity.measuring import gradient_sketch, repeatable
+from anychip.parity.weighting import Weighting, unlabelled
+
+__all__ = ["Weighting", "find_weighting", "gradient_sketch", "repeatable", "unlabelled"]

@@ -1,0 +1,72 @@
+"""How the losses of a step's pieces combine into the loss of the whole step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+IGNORED = -100
+
+Unit = Literal["labels", "next tokens", "rows", "tokens", "sum"]
+_MEANINGS = {
+    "labels": "a mean over labels",
+    "next tokens": "a mean over predicted tokens",
+    "rows": "a mean over rows",
+    "tokens": "a mean over unpadded tokens",
+    "sum": "a sum",
+}
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A piece counts by its share of what the loss is a mean over. Pieces of a summed loss just add up."""
+
+    unit: Unit
+    #: The column that holds the labels.
+    column: str | None = None
+    #: Whether pieces were shown to give the whole. `None` if that could not be tried.
+    exact: bool | None = None
+
+    def count(self, batch: Any, rows: int) -> int:
+        column = "attention_mask" if self.unit == "tokens" else self.column
+        values = batch.get(column) if isinstance(batch, Mapping) else None
+        if self.unit in ("rows", "sum") or not isinstance(values, torch.Tensor):
+            return rows
+        if self.unit == "tokens":
+            return int(values.count_nonzero())
+        return int((values[..., 1:] if self.unit == "next tokens" else values).ne(IGNORED).sum())
+
+    def share(self, count: int, total: int) -> float:
+        return 1.0 if self.unit == "sum" else count / total
+
+    def __str__(self) -> str:
+        return _MEANINGS[self.unit]
+
+
+def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """The columns of a batch that hold classes or token ids, in which -100 means "ignore"."""
+    if not isinstance(batch, Mapping):
+        return {}
+    return {
+        name: values
+        for name in ("shift_labels", "labels", *names)
+        if isinstance(values := batch.get(name), torch.Tensor) and not values.is_floating_point() and values.ndim
+    }
+
+
+def unlabelled(batch: Any, names: Sequence[str]) -> bool:
+    """Whether every label of a batch is ignored, which would make its mean loss 0 / 0."""
+    labels = class_labels(batch, names)
+    others = [name for name in names if name not in labels and name in batch] if labels else []
+    return bool(labels) and not others and all(bool(values.eq(IGNORED).all()) for values in labels.values())
+
+
+def candidates(batch: Any, label_names: Sequence[str]) -> list[Weighting]:
+    """The weightings that a batch allows, the likeliest first."""
+    column, labels = next(iter(class_labels(batch, label_names).items()), (None, None))
+    units: list[Unit] = [] if labels is None else ["labels", "next tokens"] if labels.ndim > 1 else ["labels"]
+    units.append("rows")
+    if isinstance(batch, Mapping) and isinstance(batch.get("attention_mask"), torch.Tensor):
+        units.append("tokens")
+    return [Weighting(unit, column) for unit in (*units, "sum")]

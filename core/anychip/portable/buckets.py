@@ -1,0 +1,32 @@
+"""Sends many small tensors as a few large ones, since each collective has a fixed cost."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+_BUCKET_BYTES = 32 * 2**20
+
+
+@torch.no_grad()
+def in_buckets(
+    tensors: Iterable[torch.Tensor], device: torch.device | None, collective: Callable[[torch.Tensor], object]
+) -> None:
+    """Run an in-place collective over all the tensors, on `device` or else where they are."""
+    for bucket in _buckets(tensors):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket]).to(device)
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if bucket and (size + tensor.nbytes > _BUCKET_BYTES or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        size += tensor.nbytes
+    if bucket:
+        yield bucket

@@ -1,0 +1,194 @@
+"""Works out which layers tensor parallel cuts, and how, from a model's plan. It changes nothing."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from anychip.errors import SettingError, suggestion
+
+#: A column-wise layer leaves its output cut for the row-wise layer that follows; the longer styles stand alone.
+LINEAR_STYLES = ("colwise", "colwise_qkv", "colwise_gather_output", "rowwise", "rowwise_split_input")
+#: For a weight that every process holds whole but applies to its own heads only.
+SUMMED = "replicated_with_grad_allreduce"
+
+_OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+_PARTNERS = {"colwise": ("rowwise",), "colwise_qkv": ("rowwise",), "rowwise": ("colwise", "colwise_qkv")}
+# transformers 4.57 leaves these out of its plans.
+_PER_HEAD_NORMS = ("q_norm", "k_norm", "q_layernorm", "k_layernorm")
+
+_BERT = {
+    "encoder.layer.*.attention.self.query": "colwise",
+    "encoder.layer.*.attention.self.key": "colwise",
+    "encoder.layer.*.attention.self.value": "colwise",
+    "encoder.layer.*.attention.output.dense": "rowwise",
+    "encoder.layer.*.intermediate.dense": "colwise",
+    "encoder.layer.*.output.dense": "rowwise",
+}
+_GPT2 = {
+    "h.*.attn.c_attn": "colwise_qkv",
+    "h.*.attn.c_proj": "rowwise",
+    "h.*.mlp.c_fc": "colwise",
+    "h.*.mlp.c_proj": "rowwise",
+}
+_FAMILIES = {"bert": _BERT, "roberta": _BERT, "xlm-roberta": _BERT, "camembert": _BERT, "gpt2": _GPT2}
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    #: The style of each module, by its full name.
+    styles: dict[str, str]
+    source: str
+    #: Rules of the model's own plan that are not applied.
+    left_whole: list[str]
+
+
+def resolve(model: nn.Module, given: Mapping[str, str] | None, size: int) -> TensorPlan:
+    if given is not None:
+        plan = TensorPlan(_given_styles(model, given), "tensor_parallel_plan", [])
+    elif (family := getattr(getattr(model, "config", None), "model_type", None)) in _FAMILIES:
+        plan = TensorPlan(_match(model, _FAMILIES[family]), f"anychip's plan for {family}", [])
+    else:
+        plan = _declared_plan(model)
+    if not any(style in LINEAR_STYLES for style in plan.styles.values()):
+        raise SettingError(
+            f"tensor_parallel_size={size} needs a plan of which layers to cut, and {type(model).__name__} has "
+            "none that can be applied. Pass tensor_parallel_plan={'layers.*.up': 'colwise', 'layers.*.down': "
+            "'rowwise'}, or use fully_shard=True, which needs no plan."
+        )
+    _check_sizes(model, plan.styles, size)
+    return plan
+
+
+def unwrap_adapter(module: nn.Module) -> nn.Module:
+    """The layer inside a PEFT layer, or the module itself."""
+    return getattr(module, "base_layer", module)
+
+
+def features(module: nn.Module) -> tuple[int, int] | None:
+    """A linear layer's inputs and outputs, or `None` for any other module."""
+    layer = unwrap_adapter(module)
+    if type(layer) is nn.Linear:
+        return layer.in_features, layer.out_features
+    if type(layer).__name__ == "Conv1D":  # GPT-2's transposed linear layer
+        inputs, outputs = layer.get_parameter("weight").shape
+        return inputs, outputs
+    return None
+
+
+def _match(model: nn.Module, rules: Mapping[str, str], prefix: str = r"(.+\.)?") -> dict[str, str]:
+    """The style of each module or parameter whose name ends as a rule does; `*` stands for one part."""
+    names = [*dict(model.named_modules()), *dict(model.named_parameters())]
+    styles = {}
+    for rule, style in rules.items():
+        pattern = re.compile(prefix + re.escape(rule).replace(r"\*", r"[^.]+"))
+        styles.update({name: _OLDER_NAMES.get(style, style) for name in names if pattern.fullmatch(name)})
+    return styles
+
+
+def _can_apply(model: nn.Module, name: str, style: str, tied: set[nn.Parameter]) -> bool:
+    try:
+        module = model.get_submodule(name)
+    except AttributeError:
+        return False
+    if style == SUMMED:
+        return True
+    return style in LINEAR_STYLES and features(module) is not None and tied.isdisjoint(module.parameters())
+
+
+def _tied_parameters(model: nn.Module) -> set[nn.Parameter]:
+    uses = Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
+    return {parameter for parameter, count in uses.items() if count > 1}
+
+
+def _given_styles(model: nn.Module, rules: Mapping[str, str]) -> dict[str, str]:
+    known = (*LINEAR_STYLES, SUMMED)
+    for rule, style in rules.items():
+        if _OLDER_NAMES.get(style, style) not in known:
+            raise SettingError(
+                f"tensor_parallel_plan gives {rule!r} the style {style!r}.{suggestion(style, known)} "
+                f"Use one of: {', '.join(known)}."
+            )
+        if not _match(model, {rule: style}):
+            raise SettingError(f"tensor_parallel_plan's {rule!r} matches no module. See model.named_modules().")
+    styles, tied = _match(model, rules), _tied_parameters(model)
+    for name, style in styles.items():
+        if not _can_apply(model, name, style, tied):
+            raise SettingError(
+                f"tensor_parallel_plan cuts {name!r}, which is tied to another weight or is not a linear layer. "
+                "Leave it out of the plan."
+            )
+    return styles
+
+
+def _declared_plan(model: nn.Module) -> TensorPlan:
+    """The model's own plan, less each block that has a rule or a weight which cannot be handled."""
+    styles: dict[str, str] = {}
+    for path, module in model.named_modules():
+        if rules := vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None):
+            styles.update(_match(model, rules, re.escape(f"{path}." if path else "")))
+    tied = _tied_parameters(model)
+    usable = {name: style for name, style in styles.items() if _can_apply(model, name, style, tied)}
+    kept = {name: style for name, style in usable.items() if style in LINEAR_STYLES and style not in _PARTNERS}
+
+    for block in {_block_of(name, styles) for name, style in styles.items() if style in _PARTNERS} - {None}:
+        inside = {name: style for name, style in styles.items() if name.startswith(f"{block}.")}
+        children = dict(model.get_submodule(str(block)).named_children())
+        norms = {f"{block}.{name}": SUMMED for name in _PER_HEAD_NORMS if name in children}
+        # Any other weight may act on the cut activations, where each process would see part of its gradient.
+        covered = tuple(f"{name}." for name in (*inside, *norms))
+        weights = dict(model.get_submodule(str(block)).named_parameters(prefix=str(block)))
+        if inside.keys() <= usable.keys() and all(name.startswith(covered) for name in weights):
+            kept.update({**inside, **norms})
+    left_whole = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in styles.keys() - kept.keys()})
+    return TensorPlan(kept, "the model's own plan", left_whole)
+
+
+def _block_of(name: str, styles: Mapping[str, str]) -> str | None:
+    """The smallest module that holds both this layer and its partner. Inside it, activations are cut."""
+    partners = [other for other, style in styles.items() if style in _PARTNERS[styles[name]]]
+    block = name
+    while block := block.rpartition(".")[0]:
+        if any(partner.startswith(f"{block}.") for partner in partners):
+            return block
+    return None
+
+
+def _check_sizes(model: nn.Module, styles: Mapping[str, str], size: int) -> None:
+    counts = {}
+    for name, style in styles.items():
+        if style not in LINEAR_STYLES:
+            continue
+        parent = model.get_submodule(name.rpartition(".")[0])
+        if style.startswith("colwise") and style in _PARTNERS:
+            counts.update(_head_counts(parent))
+        inputs, outputs = features(model.get_submodule(name)) or (0, 0)
+        if style.startswith("rowwise"):
+            counts[f"inputs of {name}"] = inputs
+        elif style != "colwise_gather_output":
+            counts[f"outputs of {name}"] = outputs
+    for what, count in counts.items():
+        if count % size:
+            fitting = [n for n in range(1, min(counts.values()) + 1) if not any(c % n for c in counts.values())]
+            raise SettingError(
+                f"tensor_parallel_size={size} does not divide the {count} {what}: {count} % {size} = "
+                f"{count % size}. Sizes that fit this model: {', '.join(map(str, fitting))}."
+            )
+
+
+def _head_counts(module: nn.Module) -> dict[str, int]:
+    if not any(hasattr(module, name) for name in ("head_dim", "head_size", "attention_head_size")):
+        return {}
+    names = {
+        "num_attention_heads": "attention heads",
+        "num_heads": "attention heads",
+        "num_key_value_heads": "key-value heads",
+    }
+    return {
+        what: count
+        for holder in (getattr(module, "config", None), module)
+        for name, what in names.items()
+        if isinstance(count := getattr(holder, name, None), int)
+    }

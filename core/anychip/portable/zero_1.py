@@ -1,0 +1,52 @@
+"""ZeRO-1: each process updates its share of the parameters, and so holds only their state.
+
+torch's ZeroRedundancyOptimizer partitions in the same way, but builds an optimizer of its own and needs
+torch.distributed. This keeps the user's optimizer, so its groups, hooks and scheduler stay attached.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from anychip.contracts import Collectives, Zero1
+from anychip.portable.buckets import in_buckets
+
+
+class PartitionedOptimizer(Zero1):
+    def __init__(self, collectives: Collectives) -> None:
+        self._collectives = collectives
+        self._holders: dict[torch.Tensor, int] = {}
+        self._loads = [0] * collectives.size
+
+    def shard(self, optimizer: torch.optim.Optimizer, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._local = local
+        self._assign(optimizer)
+
+    def _assign(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+        """Largest first to the lightest process, which bounds a share by the mean plus one parameter."""
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        for parameter in sorted((p for p in parameters if p not in self._holders), key=lambda p: -p.numel()):
+            holder = self._holders[parameter] = self._loads.index(min(self._loads))
+            self._loads[holder] += parameter.numel()
+            if holder != self._collectives.rank:
+                optimizer.state.pop(parameter, None)
+        return parameters
+
+    def holder(self, parameter: torch.Tensor) -> int | None:
+        return self._holders.get(parameter)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Assigning again takes in parameters that were unfrozen or added since.
+        updated = [parameter for parameter in self._assign(optimizer) if parameter.grad is not None]
+        rank = self._collectives.rank
+        # An optimizer passes over a parameter without a gradient, and makes no state for it.
+        hidden = [(parameter, parameter.grad) for parameter in updated if self._holders[parameter] != rank]
+        for parameter, _ in hidden:
+            parameter.grad = None
+        optimizer.step()
+        for parameter, gradient in hidden:
+            parameter.grad = gradient
+        for holder in range(self._collectives.size):
+            share = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
+            in_buckets(share, None, partial(self._collectives.broadcast, source=holder))

@@ -1,0 +1,46 @@
+"""The state of every random generator, in the layout of the stock Trainer's `rng_state.pth`."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from anychip.contracts import Backend
+
+RngState = dict[str, Any]
+
+
+def rng_state(backend: Backend | None = None) -> RngState:
+    """The host's generators and, given a backend, its device's."""
+    state: RngState = {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "cpu": torch.get_rng_state(),
+    }
+    if backend is not None and (device_state := backend.rng_state()) is not None:
+        state[_device_key(backend)] = device_state
+    return state
+
+
+def set_rng_state(state: RngState, backend: Backend | None = None) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if backend is not None and _device_key(backend) in state:
+        backend.set_rng_state(state[_device_key(backend)])
+
+
+def _device_key(backend: Backend) -> str:
+    return f"{backend.name} backend" if backend.device == torch.device("cpu") else backend.device.type
+
+
+@contextmanager
+def restoring_rng(backend: Backend | None = None) -> Iterator[None]:
+    state = rng_state(backend)
+    try:
+        yield
+    finally:
+        set_rng_state(state, backend)

@@ -1,0 +1,1 @@
+"""From data files and a few settings to a finished run."""

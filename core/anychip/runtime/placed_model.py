@@ -1,0 +1,135 @@
+"""A model on the runtime's device and layout."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from anychip.checkpoints.optimizer_state import scatter_state
+from anychip.contracts import DataParallel, DataParallelOptions, ModelParallel
+from anychip.errors import SettingError
+from anychip.portable.buckets import in_buckets
+from anychip.runtime.parts import Parts
+from anychip.runtime.processes import require_agreement
+
+# Sharding outlives a runtime, so a sharded model carries its layout and the means to undo it.
+_SHARDING = "_anychip_sharding"
+
+
+class PlacedModel:
+    def __init__(self, parts: Parts, model: nn.Module) -> None:
+        self.model = model
+        self._parts = parts
+        self._data_parallel: DataParallel | None = None
+        # Sharding replaces parameters, which an optimizer made earlier still holds. Weak, to let them go.
+        self._names_before = WeakIdKeyDictionary({weight: name for name, weight in model.named_parameters()})
+        self.sharding = self._place()
+
+    def _place(self) -> ModelParallel:
+        parts, model = self._parts, self.model
+        layout = (parts.groups.tensor.size, parts.request.fully_shard) if parts.new_model_parallel else None
+        if is_sharded(model):
+            sharding: ModelParallel
+            earlier, sharding = getattr(model, _SHARDING)
+            if earlier != layout:
+                raise SettingError(
+                    "This model is already sharded in another layout. Save it, and load it again for this one."
+                )
+            return sharding
+        self._start_from_equal_weights()
+        if parts.new_model_parallel is None:
+            if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.
+                parts.backend.place(model)
+            return ModelParallel()
+        sharding = parts.new_model_parallel()
+        sharding.shard(model)
+        setattr(model, _SHARDING, (layout, sharding))
+        return sharding
+
+    def _start_from_equal_weights(self) -> None:
+        """A new head is random, and a script may seed each process differently."""
+        world = self._parts.groups.world
+        if world.size == 1:
+            return
+        weights = list(self.model.parameters())
+        shapes = repr([(tuple(weight.shape), weight.dtype, weight.requires_grad) for weight in weights])
+        digest = hashlib.sha256(shapes.encode()).hexdigest()[:8]
+        require_agreement(world, {"the model": f"{sum(w.numel() for w in weights):,} parameters (shapes {digest})"})
+        in_buckets([*weights, *self.model.buffers()], self._parts.backend.device, world.broadcast)
+
+    def follow(self, optimizer: torch.optim.Optimizer) -> None:
+        """Point an optimizer that was made before the model was placed at the weights as they are now."""
+        current = dict(self.model.named_parameters())
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
+                name = self._names_before.get(old)
+                if name in current and current[name] is not old:
+                    new = group["params"][index] = current[name]
+                    if old in optimizer.state:
+                        optimizer.state[new] = scatter_state(self.sharding, name, optimizer.state.pop(old), new)
+
+    def for_training(self, options: DataParallelOptions) -> nn.Module:
+        """The module to call in training, which averages gradients during backward where it can."""
+        parts = self._parts
+        group = parts.groups.data
+        if group.size == 1 or self.sharding.averages_gradients:
+            return self.model
+        self.stop_training()  # Two wrappers must not listen to the same gradients.
+        if parts.new_model_parallel is None and any(weight.requires_grad for weight in self.model.parameters()):
+            _use_non_reentrant_checkpoints(self.model)
+            self._data_parallel = group.data_parallel(self.model, options)
+        when = "during backward" if self._data_parallel else "after backward"
+        parts.plan.record("gradient averaging", when, f"once a step, over {group.size} processes")
+        return self._data_parallel.module if self._data_parallel else self.model
+
+    def stop_training(self) -> None:
+        self._data_parallel = None
+
+    def no_sync(self) -> AbstractContextManager[object]:
+        return self._data_parallel.no_sync() if self._data_parallel else nullcontext()
+
+    @property
+    def averages_gradients(self) -> bool:
+        return self._data_parallel is not None or self.sharding.averages_gradients
+
+    def whole_state_dict(self, keep: bool) -> dict[str, Any]:
+        """The state of the unsharded model, on the host. All processes call this; those that `keep` get it."""
+        self.sharding.release(self.model)
+        wholes: dict[int, Any] = {}
+        state = self.model.state_dict(keep_vars=True)
+        for name, value in state.items():
+            # Tied weights stay one tensor, which is how save_pretrained knows them.
+            if id(value) not in wholes and isinstance(value, torch.Tensor):
+                whole = self.sharding.gather(name, value)
+                wholes[id(value)] = whole.detach().cpu() if keep else None
+        return {name: wholes.get(id(value), value) for name, value in state.items()} if keep else {}
+
+    @contextmanager
+    def accepting_whole_weights(self) -> Iterator[None]:
+        """Lets any loader that calls `load_state_dict`, such as PEFT's, load into a sharded model."""
+        self.sharding.release(self.model)
+
+        def scatter(model: nn.Module, state: dict[str, Any], *_: object) -> None:
+            for name, parameter in model.named_parameters(remove_duplicate=False):
+                if name in state:
+                    state[name] = self.sharding.scatter(name, state[name], parameter)
+
+        with self.model.register_load_state_dict_pre_hook(scatter):
+            yield
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return hasattr(model, _SHARDING)
+
+
+def _use_non_reentrant_checkpoints(model: nn.Module) -> None:
+    """The reentrant kind gives the same gradients, but hides from data parallel which weights were used."""
+    for module in model.modules():
+        function = vars(module).get("_gradient_checkpointing_func")
+        if isinstance(function, partial):
+            vars(module)["_gradient_checkpointing_func"] = partial(function, use_reentrant=False)

@@ -1,0 +1,225 @@
+"""The resolved hardware, for hand-written loops and the Trainer alike."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from anychip.arguments.choices import Choices
+from anychip.arguments.request import keyword_choices
+from anychip.batching import map_tensors
+from anychip.checkpoints import files, folders
+from anychip.contracts import Backend, Collectives, DataParallelOptions
+from anychip.errors import CheckpointError, SettingError
+from anychip.plan import Plan
+from anychip.randomness import set_rng_state
+from anychip.runtime.parts import Parts, assemble
+from anychip.runtime.placed_model import PlacedModel
+from anychip.runtime.training_state import (
+    gather_training_state,
+    load_training_state,
+    open_checkpoint,
+    write_training_state,
+)
+from anychip.runtime.updater import Updater
+
+
+class Runtime:
+    """A backend, a precision and a layout. A keyword left out comes from `ANYCHIP_<KEYWORD>`, then the default."""
+
+    def __init__(
+        self,
+        backend: str | None = None,
+        *,
+        precision: str | None = None,
+        zero_1: bool | None = None,
+        tensor_parallel_size: int | None = None,
+        tensor_parallel_plan: Mapping[str, str] | None = None,
+        fully_shard: bool | None = None,
+        verify: bool | str | None = None,
+        speedups: bool | Sequence[str] | None = None,
+        backend_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._start(keyword_choices(locals(), "Runtime({}=)".format))
+
+    def _start(self, explicit: Choices) -> None:
+        self._parts = assemble(explicit)
+        self._models: dict[nn.Module, PlacedModel] = {}
+        self._updaters: dict[torch.optim.Optimizer, Updater] = {}
+
+    @property
+    def backend(self) -> Backend:
+        return self._parts.backend
+
+    @property
+    def device(self) -> torch.device:
+        return self._parts.backend.device
+
+    @property
+    def precision(self) -> str:
+        """The name of the precision in use, which is never "auto"."""
+        return self._parts.precision_name
+
+    @property
+    def plan(self) -> Plan:
+        return self._parts.plan
+
+    @property
+    def collectives(self) -> Collectives:
+        """Communication among all processes. The calls are the same when there is only one."""
+        return self._parts.groups.world
+
+    def prepare(self, *objects: Any) -> Any:
+        """Put models, optimizers, data loaders and tensors on this runtime, and return them in the same order.
+
+        A loader's batch stays one step: each process gets its part of it.
+        """
+        # Models go first, since sharding replaces the parameters that an optimizer holds.
+        models = {index: self._prepare_model(o) for index, o in enumerate(objects) if isinstance(o, nn.Module)}
+        prepared = [models[index] if index in models else self._prepare(o) for index, o in enumerate(objects)]
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def _prepare_model(self, model: nn.Module) -> nn.Module:
+        placed = self._models.get(model) or PlacedModel(self._parts, model)
+        module = placed.for_training(DataParallelOptions())
+        self._models[placed.model] = self._models[module] = placed
+        return module
+
+    def _prepare(self, thing: Any) -> Any:
+        if isinstance(thing, torch.optim.Optimizer):
+            return self._updater(thing).optimizer
+        if isinstance(thing, DataLoader):
+            return self._parts.share_loader(thing, per_process=False)
+        if isinstance(thing, LRScheduler):
+            return thing
+        if isinstance(thing, torch.Tensor | Mapping | list | tuple):
+            return map_tensors(self.backend.move, thing)
+        raise SettingError(
+            f"prepare() was given a {type(thing).__name__}. Give it models, optimizers, DataLoaders or tensors."
+        )
+
+    def _updater(self, optimizer: torch.optim.Optimizer) -> Updater:
+        if optimizer not in self._updaters:
+            self._updaters[optimizer] = Updater(self._parts, self._placed_models(), optimizer)
+        return self._updaters[optimizer]
+
+    def _placed_models(self) -> list[PlacedModel]:
+        return list(dict.fromkeys(self._models.values()))
+
+    def _placed(self, model: nn.Module) -> PlacedModel:
+        if model not in self._models:
+            raise SettingError("This runtime has not prepared the model. Call runtime.prepare(model) first.")
+        return self._models[model]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """The context for a forward pass."""
+        return self._parts.autocast()
+
+    def backward(self, loss: torch.Tensor, *, items: int | torch.Tensor | None = None) -> None:
+        """Add to the gradients, as `loss.backward()` would for the whole batch in one process.
+
+        `loss` is a mean over this process's rows, or over the given number of `items`, such as labelled tokens.
+        """
+        share, group = self._parts.share, self._parts.groups.data
+        weight = share.weight
+        if items is not None and group.size > 1:
+            counts = group.all_gather_object(0 if share.spare else int(items))
+            weight = counts[group.rank] * group.size / max(sum(counts), 1)
+        self._parts.backward(loss, weight)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The context for all but the last forward and backward pass of a step, which saves communication."""
+        with ExitStack() as stack:
+            for placed in self._placed_models():
+                stack.enter_context(placed.no_sync())
+            yield
+
+    def step(
+        self, optimizer: torch.optim.Optimizer, scheduler: Any = None, *, max_grad_norm: float | None = None
+    ) -> float:
+        """Clip, update the weights, advance the scheduler and clear the gradients. Returns the gradients' norm.
+
+        If the norm is not finite, neither the weights nor the schedule move.
+        """
+        updater = self._updater(optimizer)
+        norm = updater.finish_gradients(updater.optimized(), max_grad_norm)
+        updater.step(math.isfinite(norm))
+        if not math.isfinite(norm) and self._parts.loss_scale is None:
+            warnings.warn("The gradients are not finite, so the step was skipped.", stacklevel=2)
+        if math.isfinite(norm) and scheduler is not None:
+            scheduler.step()
+        optimizer.zero_grad()
+        return norm
+
+    def gather_rows(self, data: Any) -> Any:
+        """Join the processes' results for the current batch of a prepared loader: each row once, in order."""
+        return self._parts.gather_rows(data)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write a checkpoint that any layout can load. `extra` is any JSON data. Every process calls this."""
+        path, world, placed = Path(folder).resolve(), self.collectives, self._placed(model)
+        try:
+            json.dumps(dict(extra or {}))
+        except TypeError as error:
+            raise CheckpointError(f"`extra` must be JSON data ({error}). Convert it first.") from error
+        if strangers := world.broadcast_object(folders.foreign_files(path)):
+            raise CheckpointError(
+                f"Saving would replace {path}, which holds {strangers[0]!r} of your own. Choose another folder."
+            )
+        weights = placed.whole_state_dict(keep=world.rank == 0)
+        state = gather_training_state(self._parts, optimizer and self._updater(optimizer), scheduler)
+        if world.rank == 0:
+            with folders.staged(path, {"extra": dict(extra or {})}) as staging:
+                files.save_weights(placed.model, weights, staging)
+                write_training_state(state, staging)
+        world.barrier()
+
+    def load(
+        self,
+        folder: str | os.PathLike[str],
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+    ) -> dict[str, Any]:
+        """Restore a checkpoint, and the random generators with it. Returns the `extra` that was saved."""
+        path, placed = Path(folder), self._placed(model)
+        manifest = open_checkpoint(self._parts, path) or {}
+        with placed.accepting_whole_weights():
+            files.load_weights(placed.model, path)
+        if generators := load_training_state(self._parts, path, optimizer and self._updater(optimizer), scheduler):
+            set_rng_state(generators, self.backend)
+        return dict(manifest.get("extra", {}))
+
+    def __repr__(self) -> str:
+        return f"<Runtime {self.backend.name!r} on {self.device} in {self.precision}>"
+
+
+def runtime_for(explicit: Choices) -> Runtime:
+    """A runtime whose plan and errors name the arguments that chose it."""
+    runtime = Runtime.__new__(Runtime)
+    runtime._start(explicit)
+    return runtime
+
+
+def parts_of(runtime: Runtime) -> Parts:
+    return runtime._parts

@@ -1,0 +1,6 @@
+"""The Trainer and its arguments."""
+
+from anychip.trainer.trainer import Trainer
+from anychip.trainer.training_arguments import TrainingArguments
+
+__all__ = ["Trainer", "TrainingArguments"]

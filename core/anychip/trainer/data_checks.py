@@ -1,0 +1,148 @@
+"""Turns bad data into an error that names the column and the value, before a tensor operation meets it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from anychip.batching import chunks, length
+from anychip.errors import DataError
+from anychip.parity.weighting import IGNORED
+
+_CLASSIFIERS = tuple(f"For{kind}Classification" for kind in ("Sequence", "Token", "Image", "Audio", "Video"))
+_PASS_LABELS_ON = (
+    transformers.DefaultDataCollator,
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForTokenClassification,
+    transformers.DataCollatorForSeq2Seq,
+)
+_ROWS_AT_ONCE = 256
+
+
+def require_rows(dataset: Any, which: str) -> None:
+    if isinstance(dataset, dict):
+        for name, each in dataset.items():
+            require_rows(each, f"{which} {name!r}")
+    if length(dataset) == 0:
+        raise empty(which)
+
+
+def empty(which: str) -> DataError:
+    return DataError(f"The {which} is empty. Check the files, filters and splits that it came from.")
+
+
+def nothing_labelled() -> DataError:
+    return DataError(
+        f"Every label in the training set is {IGNORED}, which means 'ignore', so there is nothing to learn. "
+        "Check the masking of prompts, and that truncation leaves some of each answer."
+    )
+
+
+@dataclass(frozen=True)
+class LabelCheck:
+    columns: tuple[str, ...]
+    #: The number of classes, where the model's own loss takes one class for each row or token.
+    classes: int | None
+    #: Whether a row has one label. Several floats for a row are a multi-label target.
+    per_row: bool
+
+    @classmethod
+    def for_model(cls, model: Any, label_names: Sequence[str], stock_loss: bool) -> "LabelCheck":
+        config = getattr(model, "config", None)
+        name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+        classes = getattr(config, "num_labels", 1)
+        single = getattr(config, "problem_type", None) in (None, "single_label_classification")
+        classifies = stock_loss and name.endswith(_CLASSIFIERS) and single and classes > 1
+        columns = tuple(dict.fromkeys(("label", "label_ids", "labels", *label_names)))
+        return cls(columns, classes if classifies else None, not name.endswith("ForTokenClassification"))
+
+    def check(self, column: str, labels: Any) -> bool:
+        """Check the labels of some rows. Returns whether any of them counts."""
+        if isinstance(labels, torch.Tensor):
+            values, several = labels.flatten(), labels.ndim > 1 and labels.shape[1] > 1
+        else:
+            rows = [row.tolist() if hasattr(row, "tolist") else row for row in labels]
+            flat = [value for row in rows for value in (row if isinstance(row, list) else [row])]
+            for value in flat:
+                if value is None:
+                    raise DataError(f"The column {column!r} has a row without a value. Label it, or filter it out.")
+                if isinstance(value, str):
+                    raise DataError(
+                        f"The column {column!r} holds the text {value!r}, where the model needs a number. Number "
+                        "the classes from 0, as dataset.class_encode_column() does."
+                    )
+            numbers = [value for value in flat if isinstance(value, int | float)]
+            values, several = torch.from_numpy(np.array(numbers)), len(flat) > len(labels)
+        counted = values[values != IGNORED]
+        if self.classes is not None and len(counted) and not (several and self.per_row):
+            self._check_classes(column, counted, self.classes)
+        return len(counted) > 0 or len(values) == 0
+
+    @staticmethod
+    def _check_classes(column: str, values: torch.Tensor, classes: int) -> None:
+        if values.is_floating_point():
+            example = torch.cat([values[values != values.round()], values])[0].item()
+            raise DataError(
+                f"The column {column!r} holds the float {example}, but the model has {classes} classes. Make the "
+                "labels integers or, for regression, load the model with num_labels=1."
+            )
+        if len(outside := values[(values < 0) | (values >= classes)]):
+            raise DataError(
+                f"The column {column!r} holds the label {outside[0].item()}, but the model has {classes} classes, "
+                f"0 to {classes - 1}. Number the labels from 0, or load the model with a larger num_labels."
+            )
+
+    def check_rows(self, rows: Sequence[Any]) -> None:
+        for column, labels in self._columns_of(rows):
+            self.check(column, labels)
+
+    def check_training_set(self, dataset: Any, collator: Any) -> None:
+        """Checks every row's labels before the first step, where that loads and transforms nothing."""
+        if not passes_labels_on(collator):
+            return
+        labelled = None
+        for column, labels in self._cheap_columns(dataset):
+            labelled = self.check(column, labels) or bool(labelled)
+            if labelled and self.classes is None:
+                return  # No later row of a long text set could fail.
+        if labelled is False:
+            raise nothing_labelled()
+
+    def _columns_of(self, rows: Sequence[Any]) -> Iterator[tuple[str, list[Any]]]:
+        for column in self.columns:
+            if isinstance(rows[0], Mapping) and any(row.get(column) is not None for row in rows):
+                yield column, [row.get(column) for row in rows]
+
+    def _cheap_columns(self, dataset: Any) -> Iterator[tuple[str, list[Any]]]:
+        """Those of a list, or of a `datasets.Dataset` without a transform, some rows at a time."""
+        if isinstance(dataset, list):
+            for rows in chunks(dataset, _ROWS_AT_ONCE):
+                yield from self._columns_of(rows)
+        elif hasattr(dataset, "select_columns") and getattr(dataset, "format", {}).get("type", "custom") != "custom":
+            columns = [column for column in self.columns if column in dataset.column_names]
+            for table in dataset.select_columns(columns).with_format(None).iter(_ROWS_AT_ONCE) if columns else ():
+                yield from table.items()
+
+
+def passes_labels_on(collator: Any) -> bool:
+    """Any other collator may make its own labels."""
+    collator = getattr(collator, "data_collator", collator)  # Inside the wrapper that drops unused columns.
+    return collator is transformers.default_data_collator or type(collator) in _PASS_LABELS_ON
+
+
+@dataclass(frozen=True)
+class CheckedCollator:
+    collate: Any
+    labels: LabelCheck
+
+    def __call__(self, rows: Any) -> Any:
+        checks_rows = passes_labels_on(self.collate)
+        if checks_rows:
+            self.labels.check_rows(rows if self.labels.classes else rows[:1])
+        batch = self.collate(rows)
+        if self.labels.classes and not checks_rows and isinstance(batch, Mapping) and "labels" in batch:
+            self.labels.check("labels", batch["labels"])
+        return batch

@@ -1,0 +1,171 @@
+"""The evaluation loop: every row once and in order, with a loss that no batch size changes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.trainer_pt_utils import nested_concat, nested_numpify
+from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
+
+from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare
+from anychip.parity import Weighting, find_weighting, repeatable, unlabelled
+from anychip.parity.weighting import IGNORED, candidates
+from anychip.trainer.data_checks import empty
+from anychip.trainer.mixed_precision import autocast_forward
+from anychip.trainer.session import Session
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    value: float
+    rows: int
+    #: What the batch would count for under each possible weighting, since that is found only at the end.
+    counts: dict[Weighting, int]
+
+
+@dataclass(frozen=True)
+class Result:
+    """One process's batch, on the host."""
+
+    loss: BatchLoss | None
+    #: Whichever of "predictions", "label_ids", "inputs" and "losses" there are.
+    outputs: dict[str, Any]
+
+
+class EvaluationLoop:
+    def __init__(self, session: Session, loss_only: bool | None, ignore_keys: list[str] | None) -> None:
+        self._session, self._trainer, self._parts = session, session.trainer, session.parts
+        self._settings = session.settings()
+        self._loss_only = self._settings.prediction_loss_only if loss_only is None else loss_only
+        self._ignore_keys = ignore_keys
+        self._losses: list[BatchLoss] = []
+        self._outputs: list[dict[str, Any]] = []
+        self._sample: list[Any] = []
+        self._rows = 0
+
+    def run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
+        trainer, placed = self._trainer, self._session.placed()
+        loader = trainer.callback_handler.eval_dataloader = self._session.share_loader(dataloader, seeded=False)
+        loader.keep_last()
+        if self._settings.eval_dtype is not None and not trainer.is_in_train:
+            trainer.model.to(self._settings.eval_dtype)
+        trainer.model.eval()
+        if callable(getattr(trainer.optimizer, "eval", None)):
+            trainer.optimizer.eval()
+
+        metrics: dict[str, Any] = {}
+        by_batch = self._settings.batch_eval_metrics
+        with autocast_forward(trainer.model, self._parts):
+            for step, last in _marking_last(loader.steps(loader.layout).epoch(0)):
+                outputs = self._evaluate(loader.in_step(step))
+                self._session.notify("on_prediction_step")
+                if by_batch:
+                    metrics = self._metrics(map_tensors(self._parts.backend.move, outputs), compute_result=last)
+                if predicting or not by_batch:
+                    self._outputs.append(outputs)
+        if not self._rows:
+            raise empty("test set" if predicting else "evaluation set")
+
+        arrays = self._arrays()
+        metrics = dict(denumpify_detensorize(metrics if by_batch else self._metrics(arrays)))
+        if self._losses:
+            metrics[f"{prefix}_loss"] = self._whole_loss()
+        placed.sharding.release(trainer.model)
+        named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
+        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, self._rows)  # type: ignore[arg-type]
+
+    def _evaluate(self, step: Step) -> dict[str, Any]:
+        group = self._parts.groups.data
+        batch = own_or_spare(step.pieces, group)
+        self._parts.share.set(spare=not step.pieces)
+        try:
+            result = self._predict(batch, sum(step.piece_rows))
+        finally:
+            self._parts.share.set()
+        results = [each for each in group.all_gather_object(result if step.pieces else None) if each is not None]
+        self._rows += step.rows
+        self._losses += [each.loss for each in results if each.loss is not None]
+        return _joined([each.outputs for each in results])
+
+    def _predict(self, batch: Any, rows: int) -> Result:
+        trainer, include = self._trainer, self._settings.include_for_metrics
+        counts = {choice: choice.count(batch, rows) for choice in candidates(batch, trainer.label_names)}
+        if not self._sample and not unlabelled(batch, trainer.label_names):
+            self._sample = [map_tensors(torch.clone, batch)]
+        inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
+        loss, logits, labels = trainer.prediction_step(
+            trainer.model, batch, self._loss_only, ignore_keys=self._ignore_keys
+        )
+        if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+            logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        losses = loss.mean().repeat(rows) if loss is not None and "loss" in include else None
+        outputs = {"predictions": logits, "label_ids": labels, "inputs": inputs, "losses": losses}
+        return Result(
+            None if loss is None else BatchLoss(loss.mean().item(), rows, counts),
+            {name: map_tensors(_to_host, value) for name, value in outputs.items() if value is not None},
+        )
+
+    def _arrays(self) -> dict[str, Any]:
+        if self._settings.concatenate_batches:
+            return {name: nested_numpify(value) for name, value in _joined(self._outputs).items()}
+        names = self._outputs[0] if self._outputs else ()
+        return {name: [nested_numpify(outputs[name]) for outputs in self._outputs] for name in names}
+
+    def _metrics(self, outputs: dict[str, Any], **keywords: bool) -> dict[str, Any]:
+        compute = self._trainer.compute_metrics
+        if compute is None or not {"predictions", "label_ids"} <= outputs.keys():
+            return {}
+        return compute(EvalPrediction(**outputs), **keywords) or {}
+
+    def _whole_loss(self) -> float:
+        """The loss that the whole set would have as one batch."""
+        if len(self._losses) == 1:
+            return self._losses[0].value
+        weighting = self._find_weighting()
+        counted = [(loss.value, loss.counts.get(weighting, loss.rows)) for loss in self._losses]
+        total = sum(count for _, count in counted)
+        return sum(value * weighting.share(count, total) for value, count in counted if count) if total else np.nan
+
+    def _find_weighting(self) -> Weighting:
+        trainer = self._trainer
+
+        def loss_of(batch: Any) -> torch.Tensor:
+            loss, *_ = trainer.prediction_step(trainer.model, batch, True, ignore_keys=self._ignore_keys)
+            return torch.as_tensor(loss).mean().cpu()
+
+        if (batch := any_batch(self._sample, self._parts.groups.data)) is None:
+            return next(iter(self._losses[0].counts))
+        with repeatable(trainer.model, self._parts.backend), self._parts.full_precision():
+            found = find_weighting(
+                loss_of,
+                batch,
+                trainer.label_names,
+                stock_loss=self._session.has_stock_loss(),
+                half_precision=self._session.has_half_precision_weights(),
+            )
+        found = self._parts.groups.world.broadcast_object(found)
+        reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
+        self._session.plan.record("evaluation loss", str(found), reason)
+        return Weighting(found.unit, found.column)
+
+
+def _to_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu()
+
+
+def _marking_last(steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
+    upcoming = next(steps, None)
+    while upcoming is not None:
+        step, upcoming = upcoming, next(steps, None)
+        yield step, upcoming is None
+
+
+def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Joins in pairs: appending each batch to all before it would copy the first ones again and again."""
+    while len(outputs) > 1:
+        outputs = [
+            nested_concat(*pair, padding_index=IGNORED) if len(pair) == 2 else pair[0] for pair in chunks(outputs, 2)
+        ]
+    return outputs[0] if outputs else {}

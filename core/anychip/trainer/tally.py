@@ -1,0 +1,91 @@
+"""Adds up the steps' losses and tokens for the logs, and keeps watch on skipped steps."""
+
+import math
+import statistics
+import warnings
+from typing import Any
+
+from anychip.batching import Step
+from anychip.errors import AnychipError
+from anychip.trainer.session import Session
+from anychip.trainer.stepping import Outcome
+
+_MOST_SKIPPED_IN_A_ROW = 10
+
+
+class Tally:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._count_tokens = session.settings().count_tokens
+        self._recent: list[float] = []
+        self._total = 0.0
+        self._counted = 0
+        self._skipped = 0
+        self._failures_in_a_row = 0
+        self._grad_norm: float | None = None
+        self._learning_rate = 0.0
+        self.steps = 0
+        self.rows = 0
+        self.saw_labels = False
+        self.has_news = False
+
+    def add(self, step: Step, outcome: Outcome | None) -> None:
+        self.steps += 1
+        self.rows += step.rows
+        self.has_news = True
+        self._learning_rate = self._session.private.learning_rate()
+        self._skipped += outcome is None or not outcome.finite
+        if self._count_tokens != "no":
+            tokens = self._session.parts.groups.data.all_gather_object(sum(map(self._tokens_in, step.pieces)))
+            self._session.trainer.state.num_input_tokens_seen += sum(tokens)
+        if outcome is None:
+            warnings.warn("A step was skipped, since all its labels are -100.", stacklevel=2)
+            return
+        self.saw_labels = True
+        self._grad_norm = outcome.grad_norm
+        if math.isfinite(outcome.loss):
+            self._recent.append(outcome.loss)
+            self._total += outcome.loss
+            self._counted += 1
+        self._watch(outcome)
+
+    def _watch(self, outcome: Outcome) -> None:
+        scale = self._session.parts.loss_scale
+        if outcome.finite:
+            self._failures_in_a_row = 0
+        # Overflow while the loss scale finds its level is how loss scaling works.
+        elif scale is None or scale.scale < 1 or not math.isfinite(outcome.loss):
+            self._failures_in_a_row += 1
+            warnings.warn("A step was skipped, since its loss or gradients are not finite.", stacklevel=2)
+        if self._failures_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise AnychipError(
+                f"The loss or gradients were not finite in {self._failures_in_a_row} steps in a row, none of which "
+                "changed the weights. Lower the learning rate, check the data for NaN, or train in fp32."
+            )
+
+    def _tokens_in(self, batch: Any) -> int:
+        trainer = self._session.trainer
+        inputs = batch.get(getattr(trainer.model, "main_input_name", "input_ids"))
+        padding = getattr(trainer.processing_class, "pad_token_id", None)
+        if inputs is None:
+            return 0
+        if self._count_tokens == "non_padding" and "attention_mask" in batch:
+            return int(batch["attention_mask"].sum())
+        return int(
+            (inputs != padding).sum() if self._count_tokens == "non_padding" and padding is not None else inputs.numel()
+        )
+
+    def take_logs(self) -> dict[str, float]:
+        """What happened since the last call. A skipped step adds no loss, rather than a loss of 0."""
+        logs = {"loss": statistics.fmean(self._recent)} if self._recent else {}
+        if self._grad_norm is not None:
+            logs["grad_norm"] = self._grad_norm
+        self._recent, self._grad_norm, self.has_news = [], None, False
+        return {**logs, "learning_rate": self._learning_rate, **self.skipped()}
+
+    def skipped(self) -> dict[str, float]:
+        return {"skipped_steps": self._skipped} if self._skipped else {}
+
+    @property
+    def mean_loss(self) -> float:
+        return self._total / self._counted if self._counted else math.nan if self.steps else 0.0

@@ -1,0 +1,166 @@
+"""`transformers.Trainer`, on a runtime."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from anychip.checkpoints.files import untied
+from anychip.errors import AnychipError, SettingError
+from anychip.plan import Plan
+from anychip.runtime import Runtime
+from anychip.runtime.placed_model import is_sharded
+from anychip.trainer.accelerator import AcceleratorFacade
+from anychip.trainer.binding import portable_copy, replaced
+from anychip.trainer.checkpointing import Resume, find_resume
+from anychip.trainer.evaluation import EvaluationLoop
+from anychip.trainer.loop import TrainingLoop
+from anychip.trainer.session import Session
+from anychip.trainer.training_arguments import TrainingArguments
+from anychip.trainer.upstream import StockTrainer
+
+
+class Trainer(StockTrainer):
+    """A `transformers.Trainer` that runs on whichever backend is discovered, with the same result on any layout.
+
+    It takes the stock constructor's arguments, `runtime=` to choose the hardware in code, and the old `tokenizer=`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        args: transformers.TrainingArguments | None = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        model_init: Callable[..., Any] | None = None,
+        compute_loss_func: Callable[..., Any] | None = None,
+        compute_metrics: Callable[..., dict[str, Any]] | None = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[..., Any] | None = None,
+        *,
+        runtime: Runtime | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        if tokenizer is not None and processing_class is not None:
+            raise SettingError("Both tokenizer= and processing_class= are given. They are one; pass only one.")
+        if runtime is not None and not isinstance(runtime, Runtime):
+            raise SettingError(f"runtime= is {runtime!r}. Pass a Runtime, such as anychip.Runtime(backend='cpu').")
+        args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
+        self._session = Session(self, args, runtime, passed_tokenizer=tokenizer is not None)
+        self._loop: TrainingLoop | None = None
+        self._resume: Resume | None = None
+        # The runtime shards, so the stock constructor must not prepare to.
+        with replaced(args, fsdp=[]):
+            super().__init__(
+                model=model,
+                args=args,
+                data_collator=data_collator,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class if tokenizer is None else tokenizer,
+                model_init=model_init,
+                compute_loss_func=compute_loss_func,
+                compute_metrics=compute_metrics,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
+            )
+        # A signature does not say whether a model would use the count, so each piece gets the model's own mean.
+        self.model_accepts_loss_kwargs = False
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._session.runtime
+
+    @property
+    def plan(self) -> Plan:
+        """The runtime's decisions and the Trainer's own, each with its reason."""
+        return self._session.plan
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.processing_class
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.processing_class = tokenizer
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self.accelerator = AcceleratorFacade(self._session)
+        self.gather_function = self.accelerator.gather_for_metrics
+        self.is_deepspeed_enabled = self.is_fsdp_enabled = self.is_tp_enabled = False
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
+        """Nothing: the model's forward pass enters autocast itself."""
+        return nullcontext()
+
+    def train(
+        self,
+        resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Train, resuming from a path, from the newest checkpoint (`True`), or from it if there is one ("auto")."""
+        self._session.read_arguments(self.args)
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = self._session.settings().resume_from_checkpoint
+        self._resume = find_resume(self._session, resume_from_checkpoint)
+        try:
+            # Told of a checkpoint, the stock method would load it unchecked and before the model is sharded.
+            return super().train(None, trial, ignore_keys_for_eval)
+        finally:
+            self.is_in_train = False
+            if (noise := vars(self).pop("neftune_hook_handle", None)) is not None:
+                noise.remove()
+
+    def _run_training(self, trial: Any, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
+        with ExitStack() as cleanup:
+            self._loop = TrainingLoop(self._session, self._resume, trial, ignore_keys_for_eval, cleanup)
+            return self._loop.run()
+
+    def _write_checkpoint(self, trial: Any) -> None:
+        if self._loop is None:
+            raise AnychipError("There is no training to checkpoint yet. Call train(), or use save_model().")
+        self._loop.write_checkpoint(trial)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        loop = EvaluationLoop(self._session, prediction_loss_only, ignore_keys)
+        return loop.run(dataloader, description == "Prediction", metric_key_prefix)
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        """Write an ordinary model folder. If the model is sharded, every process must call this."""
+        session, model = self._session, self._session.trainer.model
+        writes, sharded = session.parts.processes.rank == 0, is_sharded(model)
+        state = session.placed().whole_state_dict(keep=writes) if sharded else None
+        if writes:
+            if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
+                state = untied(state or model.state_dict())
+            with replaced(self, args=portable_copy(self.args)):
+                session.private.save(os.fspath(output_dir or session.private.run_folder(None)), state)
+        if sharded:
+            session.parts.groups.world.barrier()
+        if session.settings().push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def store_flos(self) -> None:
+        self.state.total_flos += sum(self._session.parts.groups.data.all_gather_object(self.current_flos))
+        self.current_flos = 0
+
+    def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
+        return self._session.step_layout().step_rows

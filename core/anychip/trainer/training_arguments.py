@@ -1,0 +1,104 @@
+"""`transformers.TrainingArguments`, with anychip's keywords and the removed ones."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+from anychip.arguments.renamed import REMOVED, translate
+from anychip.errors import SettingError
+from anychip.plan import Plan
+from anychip.runtime.parts import Parts
+from anychip.runtime.processes import find_processes
+from anychip.runtime.runtime import parts_of
+from anychip.trainer.binding import ProcessState, bind, choose_runtime, replaced, vendor_arguments
+from anychip.trainer.upstream import LazyDevice
+
+
+def _optional(description: str, kind: type = str) -> Any:
+    # HfArgumentParser hands the metadata to argparse, where this lets a switch stand without a value.
+    switch = {"nargs": "?", "const": True} if kind is bool else {}
+    return field(default=None, metadata={"help": description, **switch})
+
+
+def _with_older_keywords() -> type:
+    """They are real fields, so that they reach subclasses and the command line."""
+    kinds = {name: removed.type for name, removed in REMOVED.items()}
+    kinds.update({vendor.name: vendor.type for vendor in vendor_arguments()})
+    fields = [
+        (name, kind | None, _optional("An older or a vendor's name, which anychip translates.", kind))
+        for name, kind in kinds.items()
+        if name not in transformers.TrainingArguments.__dataclass_fields__
+    ]
+    return dataclasses.make_dataclass(
+        "_WithOlderKeywords",
+        fields,
+        bases=(LazyDevice, transformers.TrainingArguments),
+        namespace={"__module__": __name__},
+    )
+
+
+if TYPE_CHECKING:
+
+    class _WithOlderKeywords(LazyDevice, transformers.TrainingArguments): ...
+
+    Setting = bool | str | list[str] | None
+else:
+    Setting = str | None  # HfArgumentParser takes one type for each field.
+    _WithOlderKeywords = _with_older_keywords()
+
+
+@dataclass(repr=False)
+class TrainingArguments(_WithOlderKeywords):
+    """Adds `Runtime`'s keywords and `effective_batch_size`, accepts removed keywords, and touches no device."""
+
+    backend: str | None = _optional("The backend to train on. Default: the available one of highest priority.")
+    precision: str | None = _optional("fp32 (the default), bf16, fp16, auto, or any other that a plugin offers.")
+    zero_1: bool | None = _optional("Shard the optimizer's state over the processes.", bool)
+    tensor_parallel_size: int | None = _optional("Cut each layer over this many processes.")
+    tensor_parallel_plan: dict[str, str] | str | None = _optional("Which layers to cut, as JSON.")
+    fully_shard: bool | None = _optional("Shard weights, gradients and optimizer state over the processes.", bool)
+    verify: Setting = _optional("auto or false.")
+    speedups: Setting = _optional("true or false.")
+    backend_options: dict[str, Any] | str | None = _optional("The backend's own settings, as JSON.")
+    effective_batch_size: int | None = _optional("The rows in each optimizer step, over all processes.")
+
+    _has_runtime_keywords = True
+
+    def __post_init__(self) -> None:
+        if self.fp16 and self.bf16:
+            raise SettingError("Both fp16 and bf16 are set. Choose one.")
+        translate(self)
+        # transformers 4.57 would report to every tracking service that happens to be installed.
+        self.report_to = "none" if self.report_to is None else self.report_to
+        # The stock checks would look for a GPU or for DeepSpeed, and write to the environment.
+        hidden: dict[str, Any] = {
+            "bf16": False,
+            "fp16": False,
+            "bf16_full_eval": False,
+            "deepspeed": None,
+            "fsdp": None,
+        }
+        if "half_precision_backend" not in REMOVED:
+            hidden.update(half_precision_backend="auto", fp16_backend="auto")
+        with self._without_device(), replaced(self, **hidden):
+            super().__post_init__()
+
+    def _start_runtime(self) -> Parts:
+        parts = parts_of(choose_runtime(self, None, None, Plan()))
+        bind(self, parts)
+        return parts
+
+    def _find_device(self) -> torch.device:
+        return self._start_runtime().backend.device
+
+    @cached_property
+    def distributed_state(self) -> ProcessState:  # type: ignore[override]
+        return ProcessState(find_processes(), None, lambda: self._start_runtime().groups.world.barrier())
+
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Any:
+        state = self.distributed_state
+        return state.local_main_process_first() if local else state.main_process_first()

@@ -1,0 +1,160 @@
+"""Every private name of transformers that anychip overrides, calls or sets. A test fails when one moves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch.utils.data import SequentialSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import TrainOutput
+
+from anychip.batching import length, map_tensors
+
+if TYPE_CHECKING:
+    from anychip.trainer.session import Session
+
+
+class StockTrainer(transformers.Trainer):
+    """Hands the stock Trainer's private steps to a session. Subclasses may still override them."""
+
+    _session: Session
+
+    def _inner_training_loop(  # type: ignore[override]
+        self, *_: Any, trial: Any = None, ignore_keys_for_eval: list[str] | None = None, **__: Any
+    ) -> TrainOutput:
+        return self._run_training(trial, ignore_keys_for_eval)
+
+    def _run_training(self, trial: Any, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
+        raise NotImplementedError
+
+    def _write_checkpoint(self, trial: Any) -> None:
+        raise NotImplementedError
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._write_checkpoint(trial)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._session.load_weights(Path(resume_from_checkpoint))
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        self._session.place_early(model)
+
+    def _prepare_input(self, data: Any) -> Any:
+        return map_tensors(self._session.parts.backend.move, data)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
+        """Counts in this process alone, so that each piece's loss is its own mean."""
+        counts = []
+        for batch in batch_samples:
+            labels = batch.get("shift_labels", batch.get("labels"))
+            if not isinstance(labels, torch.Tensor):
+                return None
+            shifts = getattr(self, "_loss_shifts_labels", False) and "shift_labels" not in batch
+            counts.append((labels[..., 1:] if shifts else labels).ne(-100).sum())
+        return torch.stack(counts).sum().to(device) if counts else None
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        sampler = super()._get_train_sampler(*args, **kwargs)
+        if isinstance(sampler, LengthGroupedSampler):
+            # The stock size counts one process's rows, which would make the order depend on the layout.
+            sampler.batch_size = self._session.step_layout().step_rows
+        return sampler
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> Any:
+        """Always in order: the stock sampler shuffles the predictions when training groups by length."""
+        return None if length(eval_dataset) is None else SequentialSampler(eval_dataset)
+
+
+class Private:
+    """Calls a trainer's private methods, which may be a subclass's."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def begin_training(self) -> None:
+        trainer = self._trainer
+        trainer._train_batch_size = trainer.args.train_batch_size
+        if trainer._created_lr_scheduler:
+            trainer.lr_scheduler, trainer._created_lr_scheduler = None, False
+
+    def mark_tokens_seen(self) -> None:
+        trainer = self._trainer
+        # Renamed within 5.x.
+        for name in ("_initial_num_input_tokens_seen", "initial_num_input_tokens_seen_for_session"):
+            setattr(trainer, name, trainer.state.num_input_tokens_seen)
+
+    def prepare_inputs(self, batch: Any) -> Any:
+        return self._trainer._prepare_inputs(batch)
+
+    def items_in(self, batch: Any) -> Any:
+        return self._trainer._get_num_items_in_batch([batch], self._trainer.accelerator.device)
+
+    def learning_rate(self) -> float:
+        return float(self._trainer._get_learning_rate())
+
+    def evaluate(self, trial: Any, ignore_keys: list[str] | None, *, skip_scheduler: bool = False) -> Any:
+        return self._trainer._evaluate(trial, ignore_keys, skip_scheduler=skip_scheduler)
+
+    def is_new_best(self, metrics: Any, trial: Any) -> bool:
+        return bool(self._trainer._determine_best_metric(metrics=metrics, trial=trial))
+
+    def run_folder(self, trial: Any) -> Path:
+        return Path(self._trainer._get_output_dir(trial))
+
+    def save(self, folder: str, state_dict: dict[str, Any] | None) -> None:
+        self._trainer._save(folder, state_dict=state_dict)
+
+    def save_model_for_checkpoint(self, folder: Path) -> None:
+        self._trainer.save_model(str(folder), _internal_call=True)
+
+    def save_checkpoint(self, trial: Any) -> None:
+        self._trainer._save_checkpoint(self._trainer.model_wrapped, trial)
+
+    def load_weights(self, folder: Path) -> None:
+        self._trainer._load_from_checkpoint(str(folder))
+
+    def load_callback_state(self) -> None:
+        self._trainer._load_callback_state()
+
+    def push_checkpoint(self, folder: Path) -> None:
+        self._trainer._push_from_checkpoint(str(folder))
+
+    def finish_pushing(self) -> None:
+        self._trainer._finish_current_push()
+
+    def add_memory_metrics(self, metrics: dict[str, float]) -> None:
+        # The tracker tells the stage from the name of the function that calls it.
+        def train() -> None:
+            self._trainer._memory_tracker.stop_and_update_metrics(metrics)
+
+        train()
+
+
+def bind_device(args: Any, device: torch.device) -> None:
+    """Replace the device that the arguments took for themselves. One process drives one device."""
+    vars(args).update(_setup_devices=device, _n_gpu=int(device != torch.device("cpu")))
+
+
+class LazyDevice:
+    """A base for arguments that find their device only when it is asked for."""
+
+    _n_gpu = 0
+
+    @cached_property
+    def _setup_devices(self) -> torch.device:
+        return self._find_device()
+
+    def _find_device(self) -> torch.device:
+        raise NotImplementedError
+
+    @contextmanager
+    def _without_device(self) -> Iterator[None]:
+        bind_device(self, torch.device("cpu"))
+        yield
+        del self._setup_devices

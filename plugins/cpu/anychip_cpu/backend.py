@@ -1,0 +1,47 @@
+"""The CPU as a device, and its thread count."""
+
+import os
+
+import psutil
+import torch
+
+from anychip.contracts import Backend, BackendContext, Capabilities
+from anychip_cpu.cores import allowed_cores, quota_cores
+
+
+class CpuBackend(Backend):
+    #: What an earlier runtime set, so that it is not taken for the user's choice.
+    _threads_set: int | None = None
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True))
+        self._context = context
+
+    def activate(self) -> None:
+        threads, reason = self._choose_threads()
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+            CpuBackend._threads_set = threads
+        self._context.plan.record("threads", threads, reason)
+
+    def _choose_threads(self) -> tuple[int, str]:
+        if self._context.options.threads is not None:
+            return self._context.options.threads, "chosen by backend_options"
+        current = torch.get_num_threads()
+        for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+            if os.environ.get(variable):
+                return current, f"left alone, since {variable} is set"
+
+        allowed, quota, physical = allowed_cores(), quota_cores(), psutil.cpu_count(logical=False)
+        # torch keeps no record of set_num_threads, but by itself it arrives at one of these.
+        if current not in (allowed, physical, os.cpu_count(), CpuBackend._threads_set):
+            return current, "left alone, since torch.set_num_threads was called"
+
+        limits = {
+            "physical cores": physical,
+            "cores in the affinity mask": allowed,
+            "cores of cgroup quota": quota,
+        }
+        cores, limit = min((count, name) for name, count in limits.items() if count)
+        sharers = self._context.processes.local_size
+        return max(1, cores // sharers), f"{cores} {limit}" + (f" for {sharers} processes" if sharers > 1 else "")

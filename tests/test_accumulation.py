@@ -1,0 +1,184 @@
+"""However a step is cut into pieces, it is the step of the whole batch."""
+
+import warnings
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import cross_entropy
+
+import anychip
+from support import oracle, tasks
+from support.tasks import CAUSAL, CLASSIFY, COMPLETE, TAG, Stream, collate
+from support.trainers import build, extended, logged, plain
+
+CASES = [
+    *[("CLASSIFY", family) for family in ("bert", "roberta", "distilbert", "llama", "gpt2")],
+    ("REGRESS", "bert"),
+    ("REGRESS", "llama"),
+    ("MULTI_LABEL", "bert"),
+    ("TAG", "bert"),
+    ("MASKED", "bert"),
+    ("MASKED", "distilbert"),
+    ("CAUSAL", "gpt2"),
+    ("CAUSAL", "llama"),
+    ("COMPLETE", "gpt2"),
+    ("COMPLETE", "llama"),
+    ("TRANSLATE", "t5"),
+]
+
+
+def check(task, family, args, rows, step_rows, loss_of=oracle.own_loss, **keywords):
+    trainer, expected = build(task.model(family), args, rows, **keywords), task.model(family)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The loss is taken")
+        trainer.train()
+    losses = oracle.train(expected, rows, step_rows, loss_of=loss_of, max_norm=args.max_grad_norm)
+    oracle.assert_same_weights(trainer.model, expected)
+    assert logged(trainer) == pytest.approx(losses, abs=1e-5, rel=1e-6)
+    held_out = task.rows(11, seed=5)
+    expected_loss = oracle.evaluate(expected, held_out, loss_of)
+    assert trainer.evaluate(held_out)["eval_loss"] == pytest.approx(expected_loss, abs=1e-5, rel=1e-6)
+    return trainer
+
+
+@pytest.mark.parametrize(("piece_rows", "pieces"), [(12, 1), (3, 4), (1, 12)])
+@pytest.mark.parametrize(("task", "family"), CASES)
+def test_equals_the_whole_batch(task, family, piece_rows, pieces):
+    task = getattr(tasks, task)
+    args = plain(
+        per_device_train_batch_size=piece_rows,
+        per_device_eval_batch_size=piece_rows,
+        gradient_accumulation_steps=pieces,
+        max_grad_norm=3.0,
+    )
+    check(task, family, args, task.rows(29), 12)
+
+
+def test_rows_longer_than_the_sample_that_tries_the_loss():
+    check(COMPLETE, "llama", plain(gradient_accumulation_steps=2), COMPLETE.rows(16, longest=70), 8)
+
+
+def test_a_first_batch_whose_rows_are_all_alike_does_not_mislead():
+    rows = [row for row in CAUSAL.rows(200) if len(row["labels"]) == 6][:8] + COMPLETE.rows(8)
+    trainer = build(CAUSAL.model("gpt2"), plain(gradient_accumulation_steps=2, max_steps=2), Stream(rows))
+    trainer.train()
+    oracle.train(expected := CAUSAL.model("gpt2"), rows, 8, shuffle=False)
+    oracle.assert_same_weights(trainer.model, expected)
+
+
+def test_effective_batch_size_need_not_divide():
+    trainer = check(CAUSAL, "gpt2", extended(effective_batch_size=7, per_device_train_batch_size=3), CAUSAL.rows(17), 7)
+    assert trainer.plan["rows per step"].value == 7
+
+
+def test_a_piece_without_labels_counts_for_nothing():
+    rows = TAG.rows(8)
+    for index in oracle.epoch_order(8, 0)[:2]:
+        rows[index]["labels"] = [-100] * len(rows[index]["labels"])
+    check(TAG, "bert", plain(per_device_train_batch_size=2, gradient_accumulation_steps=4), rows, 8)
+
+
+def token_losses(logits, labels):
+    return cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+
+
+CUSTOM_LOSSES = {
+    "a mean over labels": lambda logits, labels, items: token_losses(logits, labels).sum() / items,
+    "a mean over rows": lambda logits, labels, items: token_losses(logits, labels).sum(1).mean() / 4,
+    "a sum": lambda logits, labels, items: token_losses(logits, labels).sum() / 40,
+}
+
+
+@pytest.mark.parametrize("through", ["compute_loss", "compute_loss_func"])
+@pytest.mark.parametrize("kind", CUSTOM_LOSSES)
+def test_a_custom_loss_keeps_its_meaning(kind, through):
+    def function(outputs, labels, num_items_in_batch):
+        return CUSTOM_LOSSES[kind](outputs.logits, labels, num_items_in_batch)
+
+    class Custom(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            outputs = model(**inputs)
+            loss = function(outputs, labels, num_items_in_batch)
+            return (loss, outputs) if return_outputs else loss
+
+    def whole(model, batch):
+        return function(model(**batch), batch["labels"], batch["labels"].ne(-100).sum())
+
+    keywords = {"cls": Custom} if through == "compute_loss" else {"compute_loss_func": function}
+    trainer = check(TAG, "bert", plain(gradient_accumulation_steps=3), TAG.rows(19), 12, whole, **keywords)
+    assert trainer.plan["loss"].value == kind
+
+
+def test_a_training_step_that_divides_by_the_accumulation_itself():
+    class Old(anychip.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model.train(), inputs) / self.args.gradient_accumulation_steps
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    check(TAG, "bert", plain(gradient_accumulation_steps=3), TAG.rows(19), 12, cls=Old)
+
+
+def test_a_backward_pass_that_cannot_be_weighted_is_refused():
+    class Direct(anychip.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            (loss := self.compute_loss(model, inputs)).backward()
+            return loss.detach()
+
+    with pytest.raises(anychip.AnychipError, match=r"accelerator\.backward"):
+        build(TAG.model("bert"), plain(gradient_accumulation_steps=2), TAG.rows(8), Direct).train()
+
+
+class Normalised(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 2))
+
+    def forward(self, features, labels):
+        return {"loss": cross_entropy(self.layers(features), labels)}
+
+
+def test_a_loss_that_depends_on_the_whole_batch_is_reported_and_the_trial_leaves_no_trace():
+    rows = [{"features": torch.randn(3).tolist(), "labels": index % 2} for index in range(16)]
+    trainer = build(Normalised(), plain(per_device_train_batch_size=8, gradient_accumulation_steps=2), rows)
+    with pytest.warns(UserWarning, match="depends on the whole batch"):
+        trainer.train()
+    assert trainer.model.layers[1].num_batches_tracked == 2
+
+
+def test_class_weights_are_reported():
+    def weighted(outputs, labels, num_items_in_batch):
+        return cross_entropy(outputs.logits, labels, torch.tensor([1.0, 3.0, 9.0]))
+
+    args = plain(per_device_train_batch_size=8, gradient_accumulation_steps=2)
+    with pytest.warns(UserWarning, match="depends on the whole batch"):
+        build(CLASSIFY.model("bert"), args, CLASSIFY.rows(16), compute_loss_func=weighted).train()
+
+
+def test_trying_the_loss_changes_neither_dropout_nor_its_draws():
+    rows = CLASSIFY.rows(16)
+    trainers = []
+    for cls in (transformers.Trainer, None):
+        trainers.append(build(CLASSIFY.model("bert", 0.3), plain(gradient_accumulation_steps=2), rows, cls))
+        trainers[-1].model_accepts_loss_kwargs = False  # With equal pieces, this makes the stock Trainer right.
+        trainers[-1].train()
+    oracle.assert_same_weights(trainers[1].model, trainers[0].model, 1e-6)
+
+
+def test_noise_that_is_not_dropout_does_not_hide_the_weighting():
+    trainer = build(CAUSAL.model("llama"), plain(gradient_accumulation_steps=2, neftune_noise_alpha=9), CAUSAL.rows(8))
+    trainer.train()
+    assert trainer.plan["loss"].value == "a mean over predicted tokens"
+    assert "gave the gradient of the whole" in trainer.plan["loss"].reason
+
+
+def test_length_grouping_does_not_depend_on_the_pieces():
+    models = []
+    for piece_rows in (6, 4):
+        args = extended(effective_batch_size=6, per_device_train_batch_size=piece_rows, group_by_length=True)
+        trainer = build(CLASSIFY.model("bert"), args, CLASSIFY.rows(60), data_collator=collate)
+        trainer.train()
+        models.append(trainer.model)
+    oracle.assert_same_weights(*models)

@@ -1,0 +1,184 @@
+import errno
+import json
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+from anychip import AnychipError
+from support.oracle import assert_same_weights
+from support.tasks import CAUSAL, CLASSIFY, Stream, collate
+from support.trainers import ADAMW, Recording, build, extended, logged, plain
+
+ROWS = CLASSIFY.rows(14)
+SAVING = {**ADAMW, "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
+
+
+def trainer_for(settings=None, seed=0, dropout=0.1, rows=ROWS, **keywords):
+    args = extended(**{**SAVING, **(settings or {})})
+    return build(CLASSIFY.model("bert", dropout, seed), args, rows, eval_dataset=ROWS, **keywords)
+
+
+def checkpoints(folder="out"):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def augmenting(rows):
+    batch = collate(rows)
+    noise = torch.randint(3, ()) + random.randrange(3) + np.random.randint(3)
+    return {**batch, "input_ids": (batch["input_ids"] + noise) % 40}
+
+
+@pytest.mark.parametrize(
+    ("settings", "keywords"),
+    [
+        ({"eval_strategy": "epoch"}, {}),
+        ({"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 3}, {}),
+        ({"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, {"data_collator": augmenting}),
+        ({"group_by_length": True}, {}),
+        ({"fp16": True}, {}),
+        ({"max_steps": 8}, {"rows": Stream(ROWS), "data_collator": augmenting}),
+    ],
+    ids=["steps", "epochs", "augmentation", "length grouping", "fp16", "stream"],
+)
+def test_resuming_from_any_step_is_exact(settings, keywords):
+    whole = trainer_for(settings, **keywords)
+    whole.train()
+    assert len(checkpoints()) >= 3
+    for name in checkpoints():
+        resumed = trainer_for({**settings, "output_dir": "resumed", "save_steps": 99}, seed=1, **keywords)
+        resumed.train(f"out/{name}")
+        assert_same_weights(resumed.model, whole.model, 0)
+        assert logged(resumed) == logged(whole)
+
+
+def test_the_argument_resumes_and_skipped_rows_are_not_loaded():
+    whole = trainer_for()
+    whole.train()
+    recording = Recording()
+    args = plain(**SAVING, resume_from_checkpoint="out/checkpoint-6")
+    resumed = build(CLASSIFY.model("bert", 0.1), args, ROWS, data_collator=recording)
+    resumed.train()
+    assert len(recording.rows) == 6
+    assert_same_weights(resumed.model, whole.model, 0)
+
+
+def test_a_resume_keeps_the_rows_of_a_step():
+    whole = trainer_for(dropout=0)
+    whole.train()
+    resumed = trainer_for({"per_device_train_batch_size": 3, "optim": "adamw_torch"}, dropout=0)
+    with pytest.warns(UserWarning, match="keeps its 4 rows a step, not 3"):
+        resumed.train("out/checkpoint-2")
+    assert logged(resumed) == pytest.approx(logged(whole), abs=1e-5)
+
+
+@pytest.mark.parametrize("writer", [transformers.Trainer, None], ids=["stock to ours", "ours to stock"])
+def test_checkpoints_cross_to_and_from_the_stock_trainer(writer):
+    whole = build(CLASSIFY.model("bert", 0.1), plain(**SAVING), ROWS, writer)
+    whole.train()
+    resumed = build(CLASSIFY.model("bert", 0.1, 1), plain(**SAVING), ROWS, None if writer else transformers.Trainer)
+    resumed.train("out/checkpoint-2")
+    assert_same_weights(resumed.model, whole.model, 0)
+    assert_same_weights(type(whole.model).from_pretrained("out/checkpoint-8"), whole.model, 0)
+
+
+def test_true_needs_a_checkpoint_and_auto_does_not():
+    with pytest.raises(AnychipError, match="no checkpoint to resume in out"):
+        trainer_for().train(True)
+    trainer_for({"max_steps": 10}).train("auto")
+    resumed = trainer_for({"max_steps": 11})
+    resumed.train(True)
+    assert resumed.plan["resume"].value == "step 10"
+
+
+def test_rotation_keeps_the_best_the_newest_and_other_runs():
+    trainer_for({"save_steps": 100, "max_steps": 20}).train()
+    scores = iter([1, 9, 2, 3, 4, 5, 6, 7])
+    best = {"eval_strategy": "steps", "metric_for_best_model": "score", "load_best_model_at_end": True}
+    trainer = trainer_for({**best, "save_total_limit": 1}, compute_metrics=lambda _: {"score": next(scores)})
+    trainer.train()
+    assert checkpoints() == ["checkpoint-2", "checkpoint-20", "checkpoint-8"]
+    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/checkpoint-2"), 0)
+
+
+def test_the_best_checkpoint_is_found_after_the_folder_has_moved():
+    scores = iter([9, 1, 1, 1])
+    settings = {"eval_strategy": "steps", "metric_for_best_model": "score", "load_best_model_at_end": True}
+    keywords = {"compute_metrics": lambda _: {"score": next(scores)}}
+    trainer_for({**settings, "max_steps": 2}, **keywords).train()
+    shutil.move("out", "moved")
+    resumed = trainer_for({**settings, "max_steps": 4, "output_dir": "moved"}, **keywords)
+    resumed.train(True)
+    assert_same_weights(resumed.model, type(resumed.model).from_pretrained("moved/checkpoint-1"), 0)
+
+
+def test_a_save_that_fails_leaves_no_folder(monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    trainer_for({"max_steps": 1}).train()
+    monkeypatch.setattr(transformers.TrainerState, "save_to_json", full_disk)
+    with pytest.raises(AnychipError, match="checkpoint-2.*No space left"):
+        trainer_for().train(True)
+    assert checkpoints() == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("optimizer.pt", None, r"optimizer\.pt is damaged: it is missing"),
+        ("model.safetensors", "short", r"model\.safetensors is damaged: it has 5 bytes"),
+        ("anychip.json", "{", r"anychip\.json is damaged"),
+        ("anychip.json", json.dumps({"format_version": 2}), "format version 2.*Upgrade"),
+    ],
+)
+def test_a_damaged_or_newer_checkpoint_is_refused_by_name(file, contents, message):
+    trainer_for({"max_steps": 1}).train()
+    path = Path("out/checkpoint-1", file)
+    path.unlink() if contents is None else path.write_text(contents)
+    with pytest.raises(AnychipError, match=message):
+        trainer_for().train(True)
+
+
+def test_a_checkpoint_of_another_model_is_refused():
+    trainer_for({"max_steps": 1}).train()
+    with pytest.raises(AnychipError, match="another model: size mismatch for classifier"):
+        build(CLASSIFY.model("bert", num_labels=5), plain(**SAVING), ROWS).train(True)
+    with pytest.raises(AnychipError, match="they differ"):
+        build(CLASSIFY.model("roberta"), plain(**SAVING), ROWS).train(True)
+
+
+def test_weights_alone_resume_with_a_warning_and_keep_the_schedule():
+    whole = trainer_for({"save_only_model": True})
+    whole.train()
+    resumed = trainer_for()
+    with pytest.warns(UserWarning, match="optimizer starts afresh"):
+        resumed.train("out/checkpoint-3")
+    assert logged(resumed, "learning_rate") == logged(whole, "learning_rate")
+
+
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(48, 8), torch.nn.Linear(8, 48)
+        self.head.weight = self.embed.weight
+
+    def forward(self, input_ids, labels):
+        return {"loss": torch.nn.functional.cross_entropy(self.head(self.embed(input_ids)).transpose(1, 2), labels)}
+
+
+def with_lora():
+    return peft.get_peft_model(CAUSAL.model("llama"), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("model", [Tied, with_lora, lambda: CAUSAL.model("gpt2"), lambda: CAUSAL.model("mixtral")])
+def test_models_whose_saved_weights_differ_from_their_own(model):
+    whole, resumed = (build(model(), plain(**{**SAVING, "max_steps": 2}), CAUSAL.rows(8)) for _ in range(2))
+    whole.train()
+    resumed.train("out/checkpoint-1")
+    assert_same_weights(resumed.model, whole.model, 0)
