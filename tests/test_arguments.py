@@ -31,7 +31,7 @@ def computes_in(trainer):
     dtypes = set()
     with trainer.model.classifier.register_forward_hook(lambda module, inputs, output: dtypes.add(output.dtype)):
         trainer.train()
-        assert trainer.predict(ROWS).predictions.dtype == "float32"
+        assert trainer.predict(ROWS[:8]).predictions.dtype == "float32"
     return dtypes
 
 

@@ -107,9 +107,11 @@ def test_a_callback_ends_an_epoch_early():
 
 def test_model_init_and_training_twice():
     both({}, lambda: None, model_init=lambda: CLASSIFY.model("bert", 0.1))
-    trainers = [build(CLASSIFY.model("bert"), plain(**ADAMW), ROWS, cls) for cls in (transformers.Trainer, None)]
-    for trainer in trainers * 2:
-        trainer.train()
+    trainers = []
+    for cls in (transformers.Trainer, None):
+        trainers.append(build(CLASSIFY.model("bert"), plain(**ADAMW), ROWS, cls))
+        trainers[-1].train()
+        trainers[-1].train()
     assert_same_weights(trainers[1].model, trainers[0].model, 0)
 
 

@@ -12,7 +12,7 @@ def epoch_order(count, epoch, seed=42):
 
 
 def own_loss(model, batch):
-    return model(**batch).loss
+    return model(**batch)["loss"]
 
 
 def train(model, rows, step_rows, epochs=1, shuffle=True, loss_of=own_loss, max_norm=None, optimizer=None):

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from anychip.batching.layout import StepLayout, chunks
 from anychip.batching.steps import Collate, Step, Steps, length, loader_like
 from anychip.contracts import Collectives
+from anychip.errors import DataError
 
 #: A process's pieces as lists of indices, and the rows of the whole step.
 Scheduled = tuple[list[list[Any]], int]
@@ -68,6 +69,11 @@ class IndexedSteps(Steps):
     def _schedule(self, skip_rows: int) -> Iterator[Scheduled]:
         order = self._batches.sampler if self._by_rows else self._batches
         if self.group.size > 1:
+            if len(set(sizes := self.group.all_gather_object(length(self.loader.dataset)))) > 1:
+                raise DataError(
+                    f"The processes have data sets of different sizes, {sizes}. Give each the whole set: "
+                    "anychip shares the rows out itself."
+                )
             # A sampler may draw from a generator that has drifted apart between the processes.
             order = self.group.broadcast_object(list(order))
         if self._by_rows:

@@ -65,6 +65,8 @@ class DTensorModelParallel(ModelParallel):
     def scatter(self, name: str, whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         if not isinstance(parameter, DTensor):
             return whole
+        if isinstance(whole, DTensor):  # PEFT cuts what it loads, without knowing of the rearrangement.
+            whole = whole.full_tensor()
         whole = self._rearranged[name].apply(whole) if name in self._rearranged else whole
         return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
 

@@ -26,7 +26,8 @@ def require_rows(dataset: Any, which: str) -> None:
     if isinstance(dataset, dict):
         for name, each in dataset.items():
             require_rows(each, f"{which} {name!r}")
-    if length(dataset) == 0:
+    # A stream may be one process's part, so only reading it tells.
+    if length(dataset) == 0 and not isinstance(dataset, torch.utils.data.IterableDataset):
         raise empty(which)
 
 

@@ -10,9 +10,10 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare
-from anychip.parity import Weighting, find_weighting, repeatable, unlabelled
+from anychip.parity import Weighting, unlabelled
 from anychip.parity.weighting import IGNORED, candidates
 from anychip.trainer.data_checks import empty
+from anychip.trainer.loss_trials import weighting_by_values
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
 
@@ -129,23 +130,9 @@ class EvaluationLoop:
         return sum(value * weighting.share(count, total) for value, count in counted if count) if total else np.nan
 
     def _find_weighting(self) -> Weighting:
-        trainer = self._trainer
-
-        def loss_of(batch: Any) -> torch.Tensor:
-            loss, *_ = trainer.prediction_step(trainer.model, batch, True, ignore_keys=self._ignore_keys)
-            return torch.as_tensor(loss).mean().cpu()
-
         if (batch := any_batch(self._sample, self._parts.groups.data)) is None:
             return next(iter(self._losses[0].counts))
-        with repeatable(trainer.model, self._parts.backend), self._parts.full_precision():
-            found = find_weighting(
-                loss_of,
-                batch,
-                trainer.label_names,
-                stock_loss=self._session.has_stock_loss(),
-                half_precision=self._session.has_half_precision_weights(),
-            )
-        found = self._parts.groups.world.broadcast_object(found)
+        found = weighting_by_values(self._session, batch)
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
         return Weighting(found.unit, found.column)

@@ -5,11 +5,11 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from torch.utils.data import IterableDataset
 from transformers import TrainerState
 from transformers.integrations import TensorBoardCallback  # type: ignore[attr-defined]
 
 from anychip.batching import SharedLoader, Steps, length
-from anychip.batching.indexed import IndexedSteps
 from anychip.errors import DataError
 from anychip.runtime.processes import require_agreement
 from anychip.runtime.updater import Updater
@@ -28,13 +28,13 @@ class Duration:
 
 def open_data(session: Session) -> tuple[SharedLoader, Steps]:
     trainer = session.trainer
+    if not isinstance(trainer.train_dataset, IterableDataset):
+        require_agreement(session.parts.groups.world, {"the number of training rows": length(trainer.train_dataset)})
     data_checks.require_rows(trainer.train_dataset, "training set")
     data_checks.require_rows(trainer.eval_dataset if session.settings().evaluates else None, "evaluation set")
     loader = session.share_loader(trainer.get_train_dataloader(), seeded=False)
     layout = session.step_layout(getattr(loader, "batch_size", None), loader.layout.drop_last)
     steps = loader.steps(layout)
-    if isinstance(steps, IndexedSteps):
-        require_agreement(session.parts.groups.world, {"the number of training rows": length(loader.dataset)})
     session.label_check().check_training_set(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
     session.record_step_layout(layout)
     if steps.count == 0:

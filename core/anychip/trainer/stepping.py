@@ -10,11 +10,11 @@ import torch
 import transformers
 from torch import nn
 
-from anychip.batching import Step, any_batch, same_values
+from anychip.batching import Step, any_batch
 from anychip.errors import AnychipError
-from anychip.parity import Weighting, find_weighting, gradient_sketch, repeatable, unlabelled
-from anychip.randomness import rng_state
+from anychip.parity import Weighting, unlabelled
 from anychip.runtime.updater import Updater
+from anychip.trainer.loss_trials import weighting_by_gradients
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
 
@@ -139,26 +139,7 @@ class Stepper:
         return module  # type: ignore[no-any-return]
 
     def _find_weighting(self, batch: Any) -> Weighting:
-        model, backend, world = self._trainer.model, self._parts.backend, self._parts.groups.world
-
-        def attempt() -> Weighting:
-            found = find_weighting(
-                self._gradients,
-                batch,
-                self._trainer.label_names,
-                stock_loss=self._session.has_stock_loss(),
-                half_precision=self._session.has_half_precision_weights(),
-            )
-            return world.broadcast_object(found)
-
-        with repeatable(model, backend), self._parts.full_precision():
-            model.train()
-            before = rng_state(backend)
-            weighting = attempt()
-            if not weighting.exact and world.broadcast_object(not same_values(before, rng_state(backend))):
-                model.eval()  # Noise that is not dropout, such as NEFTune's, hid the answer.
-                weighting = attempt()
-        model.zero_grad()
+        weighting = weighting_by_gradients(self._session, batch)
         self._record_weighting(weighting)
         if not weighting.exact:
             warnings.warn(
@@ -167,15 +148,6 @@ class Stepper:
                 stacklevel=2,
             )
         return weighting
-
-    def _gradients(self, batch: Any) -> torch.Tensor:
-        trainer, private = self._trainer, self._session.private
-        trainer.model.zero_grad()
-        items = private.items_in(batch)
-        with trainer.compute_loss_context_manager():
-            loss = trainer.compute_loss(trainer.model, private.prepare_inputs(batch), num_items_in_batch=items)
-        loss.mean().backward()
-        return gradient_sketch(trainer.model, self._placed.sharding.local)
 
     def _record_weighting(self, weighting: Weighting) -> None:
         reasons = {

@@ -17,6 +17,7 @@ from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
 from anychip.trainer.binding import portable_copy, replaced
 from anychip.trainer.checkpointing import Resume, find_resume
+from anychip.trainer.data_checks import require_rows
 from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop
 from anychip.trainer.session import Session
@@ -131,6 +132,15 @@ class Trainer(StockTrainer):
         if self._loop is None:
             raise AnychipError("There is no training to checkpoint yet. Call train(), or use save_model().")
         self._loop.write_checkpoint(trial)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        rows = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
+        require_rows(rows, "evaluation set")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        require_rows(test_dataset, "test set")
+        return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(
         self,

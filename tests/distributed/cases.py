@@ -1,0 +1,23 @@
+"""Collects the cases that `worker.py` runs in every process of a real job."""
+
+from functools import partial
+from importlib import import_module
+
+_CASES = []
+
+
+def case(*sizes, **variants):
+    """Marks a function to run with these numbers of processes: once, or once for each variant's arguments."""
+
+    def add(function):
+        for name, arguments in (variants or {"": ()}).items():
+            _CASES.append((sizes, "-".join(filter(None, (function.__name__, name))), partial(function, *arguments)))
+        return function
+
+    return add
+
+
+def cases_for(size):
+    for module in ("communication", "layouts", "data", "refusals"):
+        import_module(f"distributed.{module}")
+    return {name: function for sizes, name, function in _CASES if size in sizes}

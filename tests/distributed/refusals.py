@@ -1,0 +1,56 @@
+"""A bad layout fails at the start, in every process, and shows the arithmetic."""
+
+import pytest
+
+import anychip
+from anychip import AnychipError, Runtime, portable
+from distributed import FULL, RANK, TENSOR
+from distributed.cases import case
+from support.plugins import register_backend
+from support.tasks import CAUSAL, CLASSIFY
+from support.trainers import build, extended
+
+ATTENTION = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_attn.o_proj": "rowwise"}
+
+
+@case(
+    2,
+    size=({"tensor_parallel_size": 3}, "bert", {}, "2 % 3 = 2"),
+    heads=(TENSOR, "bert", {"num_attention_heads": 1}, "1 attention heads: 1 % 2 = 1"),
+    key_value_heads=(TENSOR, "llama", {"num_key_value_heads": 1}, "1 key-value heads.*fit this model: 1"),
+    width=(TENSOR, "bert", {"intermediate_size": 25}, "25 % 2 = 1"),
+    no_plan=(TENSOR, "distilbert", {}, "DistilBertForSequenceClassification has none"),
+    unmatched_plan=(TENSOR | {"tensor_parallel_plan": {"up": "colwise"}}, "bert", {}, "'up' matches no module"),
+    incomplete_plan=(TENSOR | {"tensor_parallel_plan": ATTENTION}, "qwen3", {}, "disagree on the gradient.*_norm"),
+    optimizer=(FULL | {"optim": "adafactor"}, "bert", {}, "Adafactor needs whole weight matrices"),
+    transport=({"ddp_backend": "nccl"}, "bert", {}, "ddp_backend='nccl'"),
+    learning_rate=({"learning_rate": 0.1 + RANK}, "bert", {}, r"learning_rate is 0\.1 on rank 0 and 1\.1 on rank 1"),
+    layout=({"zero_1": RANK == 0}, "bert", {}, "zero_1 is True on rank 0 and False on rank 1"),
+    model=({}, "bert", {"num_hidden_layers": RANK + 1}, "the model is .* parameters"),
+)
+def refused(settings, family, changes, message):
+    with pytest.raises(AnychipError, match=message):
+        build(CLASSIFY.model(family, **changes), extended(**settings), CLASSIFY.rows(8)).train()
+
+
+@case(2)
+def processes_with_different_data():
+    with pytest.raises(AnychipError, match="training rows is 8 on rank 0 and 0 on rank 1"):
+        build(CAUSAL.model("gpt2"), extended(), CAUSAL.rows(8 - 8 * RANK)).train()
+
+
+@case(2)
+def a_backend_without_the_capability():
+    class OnlyCollectives:
+        @anychip.hookimpl
+        def anychip_collectives(self, backend):
+            return [portable.collectives_offer("gloo")] if backend.name == "basic" else []
+
+    register_backend("basic", priority=-1)
+    register_backend("lone", priority=-2)
+    anychip.register(OnlyCollectives)
+    with pytest.raises(AnychipError, match="'lone' backend cannot serve 2 processes"):
+        Runtime("lone")
+    for name, value in {"zero_1": True, **FULL, **TENSOR}.items():
+        with pytest.raises(AnychipError, match=f"'basic' backend cannot serve {name}={value}"):
+            Runtime("basic", **{name: value})

@@ -1,0 +1,110 @@
+"""Other libraries' settings become ours, or are refused by name."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from anychip import AnychipError, Runtime
+from anychip.arguments import launcher
+from support.tasks import CLASSIFY
+from support.trainers import build, extended
+
+AUTOMATIC = {
+    "bf16": {"enabled": "auto"},
+    "train_batch_size": "auto",
+    "gradient_clipping": 0.0,
+    "optimizer": {"type": "sgd", "params": {"lr": "auto"}},
+    "steps_per_print": 10,
+}
+
+
+def zero(stage, **more):
+    return {"deepspeed": {"zero_optimization": {"stage": stage, "overlap_comm": True, **more}, **AUTOMATIC}}
+
+
+def plan_for(keywords):
+    return build(CLASSIFY.model("bert"), extended(**keywords)).plan
+
+
+@pytest.mark.parametrize(
+    ("keywords", "topic", "value"),
+    [
+        ({"fsdp": "full_shard auto_wrap"}, "fully_shard", True),
+        ({"fsdp": "shard_grad_op"}, "fully_shard", True),
+        ({"fsdp": True}, "fully_shard", True),
+        ({"fsdp": "no_shard"}, "fully_shard", False),
+        ({"sharded_ddp": "simple"}, "zero_1", True),
+        ({"sharded_ddp": True}, "zero_1", True),
+        ({"sharded_ddp": "zero_dp_2"}, "fully_shard", True),
+        ({"sharded_ddp": "zero_dp_3 auto_wrap"}, "fully_shard", True),
+        (zero(1, offload_optimizer={"device": "none"}), "zero_1", True),
+        (zero(2), "fully_shard", True),
+        (zero(3), "fully_shard", True),
+        ({"deepspeed": {"bf16": {"enabled": True}}}, "precision", "bf16"),
+    ],
+)
+def test_an_existing_setting_is_mapped_and_the_plan_says_from_what(keywords, topic, value):
+    decision = plan_for(keywords)[topic]
+    assert decision.value == value
+    assert next(iter(keywords)) in decision.reason
+
+
+def test_a_deepspeed_file():
+    Path("ds.json").write_text(json.dumps(zero(1)["deepspeed"]))
+    assert plan_for({"deepspeed": "ds.json"})["zero_1"].value is True
+
+
+def test_fsdps_activation_checkpointing_is_kept():
+    args = extended(fsdp="full_shard", fsdp_config={"activation_checkpointing": True})
+    trainer = build(CLASSIFY.model("bert"), args, CLASSIFY.rows(4))
+    trainer.train()
+    assert trainer.model.bert.encoder.layer[0].gradient_checkpointing
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"fsdp": "full_shard offload"}, "FSDP's offload is not supported"),
+        ({"fsdp": True, "fsdp_config": {"cpu_offload": True}}, "FSDP's cpu_offload"),
+        ({"fsdp": "hybrid_shard"}, "hybrid_shard"),
+        ({"fsdp": "ful_shard"}, "'ful_shard' is unknown"),
+        ({"sharded_ddp": "zero_dp_3 offload"}, "offload"),
+        ({"parallelism_config": SimpleNamespace(cp_size=2)}, r"cp_size=2 \(context parallel\)"),
+        ({"parallelism_config": SimpleNamespace(dp_replicate_size=2, dp_shard_size=2)}, "hybrid sharding"),
+        ({"parallelism_config": SimpleNamespace(dp_shard_size=2)}, "2 x 1 = 2 processes, but 1 are running"),
+        (zero(2, offload_optimizer={"device": "cpu"}), "DeepSpeed's offload_optimizer"),
+        (zero(3, offload_param={"device": "nvme"}), "DeepSpeed's offload_param"),
+        ({"deepspeed": {"pipeline": {"stages": 2}}}, "DeepSpeed's 'pipeline'"),
+        ({"deepspeed": {"train_batch_size": 64}}, "train_batch_size is 64, but the training arguments give 4"),
+        ({"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}, r"optimizer\.params\.lr is 0\.5"),
+        ({"deepspeed": "missing.json"}, "Cannot read the configuration 'missing.json'"),
+    ],
+)
+def test_what_has_no_equivalent_is_refused_by_name(keywords, message):
+    with pytest.raises(AnychipError, match=message):
+        plan_for(keywords)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    def with_variables(**variables):
+        monkeypatch.setattr(launcher, "launch_environment", lambda: variables)
+        return Runtime().plan
+
+    return with_variables
+
+
+def test_what_accelerate_launch_passes(launched):
+    assert launched(ACCELERATE_MIXED_PRECISION="bf16")["precision"].value == "bf16"
+    assert launched(ACCELERATE_USE_FSDP="true", FSDP_SHARDING_STRATEGY="FULL_SHARD")["fully_shard"].value
+    assert launched(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE="1")["zero_1"].value
+    for variables, message in (
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "offload_params"),
+        ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "2"}, "context parallel"),
+        ({"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "offload_param"),
+        ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "megatron"),
+    ):
+        with pytest.raises(AnychipError, match=message):
+            launched(**variables)
