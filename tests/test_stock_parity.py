@@ -36,7 +36,8 @@ def both(settings, model=lambda: CLASSIFY.model("bert", 0.1), rows=ROWS, callbac
     assert our_events == stock_events
     assert_same_weights(ours.model, stock.model, 0)
     for name in ("loss", "learning_rate", "grad_norm", "eval_loss", "train_loss", "total_flos"):
-        assert logged(ours, name) == pytest.approx(logged(stock, name), rel=1e-5), name
+        rounding = 5.1e-5 if name == "loss" else 0  # transformers 4.57 logs it to four places.
+        assert logged(ours, name) == pytest.approx(logged(stock, name), rel=1e-5, abs=rounding), name
     assert ours.state.best_global_step == stock.state.best_global_step
     return ours
 

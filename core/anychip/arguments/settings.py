@@ -68,6 +68,9 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         effective = piece_rows * accumulation
     if args.max_steps <= 0 and args.num_train_epochs < 0:
         raise SettingError(f"num_train_epochs is {args.num_train_epochs}. Give 0 or more, or set max_steps.")
+    for name in ("learning_rate", "weight_decay"):
+        if not getattr(args, name) >= 0:
+            raise SettingError(f"{name} is {getattr(args, name)}. Give 0 or more.")
     check_agreement(chosen("deepspeed_repeats") or {}, args, effective or piece_rows * accumulation * data_processes)
 
     checkpointing = getattr(args, "gradient_checkpointing", False) or chosen("activation_checkpointing")

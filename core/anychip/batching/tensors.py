@@ -1,6 +1,7 @@
 """Helpers for batches, which may be any nesting of mappings, lists and tuples."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -48,4 +49,4 @@ def _same_leaf(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor | np.ndarray | np.generic | float):
         first, second = (leaf.double() if isinstance(leaf, torch.Tensor) else leaf for leaf in (first, second))
         return np.asarray(first).tobytes() == np.asarray(second).tobytes()
-    return type(first).__eq__ is object.__eq__ or bool(first == second)
+    return inspect.getattr_static(first, "__eq__") is object.__eq__ or bool(first == second)

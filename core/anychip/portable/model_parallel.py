@@ -58,8 +58,9 @@ class DTensorModelParallel(ModelParallel):
         sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
         return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
+    @torch.no_grad()
     def gather(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        whole = tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor
+        whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         return self._rearranged[name].undo(whole) if name in self._rearranged else whole
 
     def scatter(self, name: str, whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:

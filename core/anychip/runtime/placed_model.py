@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from anychip.checkpoints.optimizer_state import scatter_state
 from anychip.contracts import DataParallel, DataParallelOptions, ModelParallel
@@ -19,6 +18,8 @@ from anychip.runtime.processes import require_agreement
 
 # Sharding outlives a runtime, so a sharded model carries its layout and the means to undo it.
 _SHARDING = "_anychip_sharding"
+# Placing may replace a parameter that an optimizer holds, so the old one points to the new.
+_SUCCESSOR = "_anychip_successor"
 
 
 class PlacedModel:
@@ -26,9 +27,11 @@ class PlacedModel:
         self.model = model
         self._parts = parts
         self._data_parallel: DataParallel | None = None
-        # Sharding replaces parameters, which an optimizer made earlier still holds. Weak, to let them go.
-        self._names_before = WeakIdKeyDictionary({weight: name for name, weight in model.named_parameters()})
+        before = dict(model.named_parameters())
         self.sharding = self._place()
+        for name, weight in model.named_parameters():
+            if before.get(name, weight) is not weight:
+                setattr(before[name], _SUCCESSOR, weight)
 
     def _place(self) -> ModelParallel:
         parts, model = self._parts, self.model
@@ -60,18 +63,22 @@ class PlacedModel:
         shapes = repr([(tuple(weight.shape), weight.dtype, weight.requires_grad) for weight in weights])
         digest = hashlib.sha256(shapes.encode()).hexdigest()[:8]
         require_agreement(world, {"the model": f"{sum(w.numel() for w in weights):,} parameters (shapes {digest})"})
+        # Under `accelerate launch --use_fsdp`, only the first process loads the weights.
+        for weight in weights:
+            if weight.is_meta and world.rank > 0:
+                empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
+                torch.utils.swap_tensors(weight, empty)
         in_buckets([*weights, *self.model.buffers()], self._parts.backend.device, world.broadcast)
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Point an optimizer that was made before the model was placed at the weights as they are now."""
-        current = dict(self.model.named_parameters())
+        names = {weight: name for name, weight in self.model.named_parameters()}
         for group in optimizer.param_groups:
             for index, old in enumerate(group["params"]):
-                name = self._names_before.get(old)
-                if name in current and current[name] is not old:
-                    new = group["params"][index] = current[name]
+                if (new := getattr(old, _SUCCESSOR, None)) in names:
+                    group["params"][index] = new
                     if old in optimizer.state:
-                        optimizer.state[new] = scatter_state(self.sharding, name, optimizer.state.pop(old), new)
+                        optimizer.state[new] = scatter_state(self.sharding, names[new], optimizer.state.pop(old), new)
 
     def for_training(self, options: DataParallelOptions) -> nn.Module:
         """The module to call in training, which averages gradients during backward where it can."""

@@ -1,0 +1,43 @@
+# Each target sets up what it needs, in a virtual environment inside the checkout.
+PYTHON ?= python3
+# Python 3.10 where it can be found, with or without pyenv.
+OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
+# One worker takes the launches of several processes, and the other everything else.
+PYTEST_ARGS ?= -q -n 2 --dist loadfile
+
+.PHONY: demo test test-oldest test-install lint benchmark
+
+demo: .venv/.ready
+	rm -rf runs/demo
+	.venv/bin/anychip train --task text-classification --model sentence-transformers/all-MiniLM-L6-v2 \
+		--train-file examples/data/tickets-train.csv --eval-file examples/data/tickets-eval.csv \
+		--text-column text --label-column label --output-dir runs/demo \
+		--num-train-epochs 10 --learning-rate 1e-4 --save-strategy no
+
+test: .venv/.ready
+	.venv/bin/pytest $(PYTEST_ARGS)
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest $(PYTEST_ARGS)
+
+test-install: .venv/.ready
+	PYTHON=$(PYTHON) bash .ci/install-and-train
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-logo
+
+benchmark: .venv/.ready
+	.venv/bin/torchrun --standalone --nproc-per-node 2 benchmarks/scaling_out.py
+
+.venv/.ready: pyproject.toml requirements/dev.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet -r requirements/dev.txt -e '.[test,lint]'
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml requirements/oldest.txt
+	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet -r requirements/oldest.txt -e '.[test]'
+	touch $@

@@ -1,0 +1,114 @@
+"""Launches real jobs. The cases that run inside them are in `distributed/`."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import pytest
+import transformers
+
+from anychip.cli import main
+from distributed.cases import cases_for
+from support import ROOT, oracle
+from support.files import train_command
+from support.plugins import python
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def torchrun(folder, nodes, processes, *command):
+    """Starts one launcher for each node, all on this machine's loopback address."""
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nnodes={nodes}"]
+    launch = [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={processes}"]
+    with (folder / "log").open("w") as log:
+        launchers = [
+            subprocess.Popen(
+                [*launch, f"--node-rank={node}", *map(str, command)],
+                env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+                stdout=log,
+                stderr=log,
+            )
+            for node in range(nodes)
+        ]
+    try:
+        yield launchers
+    finally:
+        for launcher in launchers:
+            launcher.terminate()
+            launcher.wait()
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    @cache
+    def of_job(size):
+        folder = tmp_path_factory.mktemp(f"job-{size}")
+        with torchrun(folder, size // 2, 2, "-m", "distributed.worker", folder) as launchers:
+            codes = [launcher.wait(900) for launcher in launchers]
+        reports = [folder / f"rank-{rank}.json" for rank in range(size)]
+        ending = f"The job ended with {codes}:\n{(folder / 'log').read_text()[-3000:]}"
+        return [json.loads(report.read_text()) if report.exists() else {} for report in reports], codes, ending
+
+    return of_job
+
+
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size in (2, 4) for name in cases_for(size)])
+def test_in_every_process(faults, size, name):
+    """Four processes run as two nodes."""
+    reports, codes, ending = faults(size)
+    for rank, report in enumerate(reports):
+        if fault := report.get(name, ending):
+            pytest.fail(f"On rank {rank}: {fault}", pytrace=False)
+    assert not any(codes), ending
+
+
+def test_a_rank_that_is_killed_ends_the_job_on_the_other_node(tmp_path):
+    Path("dying.py").write_text("""
+import os, signal, transformers
+from support import tasks, trainers
+
+class Die(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        if args.process_index == 1 and state.global_step == 2:
+            open("killed", "w").close()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+trainers.build(tasks.CLASSIFY.model("bert"), trainers.plain(), tasks.CLASSIFY.rows(64), callbacks=[Die]).train()
+""")
+    with torchrun(tmp_path, 2, 1, "dying.py") as launchers:
+        assert [launcher.wait(240) for launcher in launchers] == [1, 1]
+    assert Path("killed").exists()
+
+
+STEPS = ["--effective-batch-size=7", "--optim=sgd", "--learning-rate=0.1", "--num-train-epochs=1"]
+
+
+def assert_like_one_process():
+    assert main(train_command(*STEPS, output="alone")) == 0
+    models = [transformers.AutoModelForSequenceClassification.from_pretrained(name) for name in ("out", "alone")]
+    oracle.assert_same_weights(*models)
+    results = [json.loads(Path(name, "all_results.json").read_text())["eval_loss"] for name in ("out", "alone")]
+    assert results[0] == pytest.approx(results[1], abs=1e-5)
+
+
+def test_nproc_starts_torchrun():
+    done = python("-m", "anychip", *train_command(*STEPS, "--nproc", "2", "--zero-1"))
+    assert done.stderr.count("optimizer state is cut in 2") == done.stdout.count("The model is in out") == 1
+    assert_like_one_process()
+
+
+def test_accelerate_launch_with_fsdp():
+    launch = ["--use_fsdp", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    done = python("-m", "accelerate.commands.launch", *launch, "-m", "anychip", *train_command(*STEPS))
+    assert "ACCELERATE_USE_FSDP" in done.stderr
+    assert_like_one_process()
