@@ -37,13 +37,12 @@ class PlacedModel:
         parts, model = self._parts, self.model
         layout = (parts.groups.tensor.size, parts.request.fully_shard) if parts.new_model_parallel else None
         if is_sharded(model):
-            sharding: ModelParallel
-            earlier, sharding = getattr(model, _SHARDING)
-            if earlier != layout:
+            earlier: tuple[object, ModelParallel] = getattr(model, _SHARDING)
+            if earlier[0] != layout:
                 raise SettingError(
                     "This model is already sharded in another layout. Save it, and load it again for this one."
                 )
-            return sharding
+            return earlier[1]
         self._start_from_equal_weights()
         if parts.new_model_parallel is None:
             if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.

@@ -187,7 +187,7 @@ class Runtime:
                 f"Saving would replace {path}, which holds {strangers[0]!r} of your own. Choose another folder."
             )
         weights = placed.whole_state_dict(keep=world.rank == 0)
-        state = gather_training_state(self._parts, optimizer and self._updater(optimizer), scheduler)
+        state = gather_training_state(self._parts, self._updater(optimizer) if optimizer else None, scheduler)
         if world.rank == 0:
             with folders.staged(path, {"extra": dict(extra or {})}) as staging:
                 files.save_weights(placed.model, weights, staging)
@@ -206,7 +206,9 @@ class Runtime:
         manifest = open_checkpoint(self._parts, path) or {}
         with placed.accepting_whole_weights():
             files.load_weights(placed.model, path)
-        if generators := load_training_state(self._parts, path, optimizer and self._updater(optimizer), scheduler):
+        if generators := load_training_state(
+            self._parts, path, self._updater(optimizer) if optimizer else None, scheduler
+        ):
             set_rng_state(generators, self.backend)
         return dict(manifest.get("extra", {}))
 

@@ -23,7 +23,9 @@ class Updater:
         self._parts = parts
         for placed in models:
             placed.follow(optimizer)
-        self._owners = {parameter: placed for placed in models for parameter in placed.model.parameters()}
+        self._owners: dict[torch.Tensor, PlacedModel] = {
+            parameter: placed for placed in models for parameter in placed.model.parameters()
+        }
         self._models = [placed for placed in models if placed in map(self._owners.get, self.optimized())]
         self._choose_kernels()
         self.zero_1 = parts.new_zero_1() if parts.new_zero_1 else Zero1()
@@ -51,6 +53,7 @@ class Updater:
                 f"{kind} needs whole weight matrices, which tensor parallel and full sharding cut. "
                 "Use an element-wise optimizer such as AdamW, or zero_1=True alone."
             )
+        off: tuple[str, ...]
         if parts.groups.tensor.size > 1:
             off, reason = ("fused", "foreach"), "its kernels cannot mix cut and whole weights"
         elif not parts.backend.capabilities.fused_optimizers:

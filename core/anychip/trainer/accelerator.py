@@ -100,7 +100,8 @@ class AcceleratorFacade:
             return parts.gather_rows(data)
         if parts.groups.data.size == 1:
             return data
-        return [row for rows in parts.groups.data.all_gather_object([] if parts.share.spare else data) for row in rows]
+        own: list[Any] = [] if parts.share.spare else list(data)
+        return [row for rows in parts.groups.data.all_gather_object(own) for row in rows]
 
     def reduce(self, data: Any, reduction: Reduction = "sum", scale: float = 1.0) -> Any:
         def reduce(tensor: torch.Tensor) -> torch.Tensor:

@@ -153,6 +153,6 @@ def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
     """Joins in pairs: appending each batch to all before it would copy the first ones again and again."""
     while len(outputs) > 1:
         outputs = [
-            nested_concat(*pair, padding_index=IGNORED) if len(pair) == 2 else pair[0] for pair in chunks(outputs, 2)
+            nested_concat(pair[0], pair[1], IGNORED) if len(pair) == 2 else pair[0] for pair in chunks(outputs, 2)
         ]
     return outputs[0] if outputs else {}

@@ -85,7 +85,7 @@ class TrainingArguments(_WithOlderKeywords):
         if "half_precision_backend" not in REMOVED:
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
         with self._without_device(), replaced(self, **hidden):
-            super().__post_init__()
+            super().__post_init__()  # type: ignore[no-untyped-call]
 
     def _start_runtime(self) -> Parts:
         parts = parts_of(choose_runtime(self, None, None, Plan()))
@@ -96,7 +96,7 @@ class TrainingArguments(_WithOlderKeywords):
         return self._start_runtime().backend.device
 
     @cached_property
-    def distributed_state(self) -> ProcessState:  # type: ignore[override]
+    def distributed_state(self) -> ProcessState:
         return ProcessState(find_processes(), None, lambda: self._start_runtime().groups.world.barrier())
 
     def main_process_first(self, local: bool = True, desc: str = "work") -> Any:

@@ -25,7 +25,7 @@ class StockTrainer(transformers.Trainer):
 
     _session: Session
 
-    def _inner_training_loop(  # type: ignore[override]
+    def _inner_training_loop(
         self, *_: Any, trial: Any = None, ignore_keys_for_eval: list[str] | None = None, **__: Any
     ) -> TrainOutput:
         return self._run_training(trial, ignore_keys_for_eval)
