@@ -26,11 +26,12 @@ def rng_state(backend: Backend | None = None) -> RngState:
 
 
 def set_rng_state(state: RngState, backend: Backend | None = None) -> None:
+    # The device goes first: some reseed the host's generator when theirs is set.
+    if backend is not None and _device_key(backend) in state:
+        backend.set_rng_state(state[_device_key(backend)])
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])
-    if backend is not None and _device_key(backend) in state:
-        backend.set_rng_state(state[_device_key(backend)])
 
 
 def _device_key(backend: Backend) -> str:

@@ -19,7 +19,9 @@ class Choices(dict[str, Choice]):
     def choose(self, source: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             earlier = self.setdefault(name, Choice(value, source))
-            if earlier.value != value:
+            if name == "backend_options" and all(earlier.value.get(key, new) == new for key, new in value.items()):
+                self[name] = Choice({**earlier.value, **value}, earlier.source)
+            elif earlier.value != value:
                 raise SettingError(
                     f"{earlier.source} asks for {name}={earlier.value!r}, but {source} asks for {value!r}. "
                     "Remove one of them."

@@ -28,6 +28,7 @@ class Settings:
     #: "no", "all" or "non_padding".
     count_tokens: str
     # Data
+    seed: int
     data_seed: int | None
     seedable_sampler: bool
     dispatch_batches: bool | None
@@ -92,6 +93,7 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         compile=compile_options if args.torch_compile else chosen("compile"),
         activation_checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpointing else None,
         count_tokens={True: "all", False: "no"}.get(tokens, tokens),
+        seed=args.seed,
         data_seed=args.data_seed,
         seedable_sampler=loading.use_seedable_sampler,
         dispatch_batches=loading.dispatch_batches,

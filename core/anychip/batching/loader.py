@@ -14,7 +14,7 @@ from anychip.batching.layout import StepLayout
 from anychip.batching.prebatched import PrebatchedSteps
 from anychip.batching.steps import Collate, Step, Steps, loader_like
 from anychip.batching.streamed import StreamedSteps
-from anychip.batching.tensors import map_tensors
+from anychip.batching.tensors import to_device
 from anychip.contracts import Backend, Collectives, Groups
 from anychip.errors import DataError
 
@@ -132,8 +132,8 @@ class SharedLoader:
             return step
         # Their dropout masks must agree too, or the weights that each holds whole would drift apart.
         pieces, host, device = group.broadcast_object((step.pieces, torch.get_rng_state(), self._backend.rng_state()))
-        torch.set_rng_state(host)
         self._backend.set_rng_state(device)
+        torch.set_rng_state(host)
         return replace(step, pieces=pieces)
 
     def set_epoch(self, epoch: int) -> None:
@@ -150,7 +150,7 @@ class SharedLoader:
         try:
             for step in map(self.in_step, self.steps(self.layout).epoch(epoch)):
                 self._share.set(sum(step.piece_rows) * group.size / step.rows, spare=not step.pieces)
-                yield map_tensors(self._backend.move, own_or_spare(step.pieces, group))
+                yield to_device(own_or_spare(step.pieces, group), self._backend)
         finally:
             self._share.set()
 

@@ -2,11 +2,15 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+
+from anychip.contracts import Backend
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
@@ -23,6 +27,22 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
         items = [map_tensors(function, item) for item in data]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
     return data
+
+
+def to_device(batch: Any, backend: Backend) -> Any:
+    if not backend.capabilities.float64:
+        named = batch.items() if isinstance(batch, Mapping) else [("a batch", batch)]
+        for name, value in named:
+            if any(getattr(leaf, "dtype", None) is torch.float64 for leaf in leaves(value)):
+                warn_of_float64(name, backend)
+        batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype is torch.float64 else tensor, batch)
+    return map_tensors(backend.move, batch)
+
+
+@cache
+def warn_of_float64(name: str, backend: Backend) -> None:
+    """Cached, so that each tensor is named once."""
+    warnings.warn(f"The {backend.name} backend has no float64, so {name!r} is cast to float32.", stacklevel=2)
 
 
 def leaves(data: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from anychip.cli.launch import add_flag
 from anychip.errors import AnychipError, SettingError, suggestion
 from anychip.recipes.job import Job
 from anychip.recipes.text_classification import classify_text
+from anychip.runtime import active_backend
 from anychip.trainer import TrainingArguments
 
 
@@ -24,7 +25,7 @@ def train(words: list[str]) -> None:
     with _plain_warnings():
         job, args = _parse(words)
         metrics = classify_text(job, args)
-    if args.process_index == 0:
+    if args.process_index == 0 and active_backend().capabilities.real_results:
         print()
         for name in ("train_loss", "eval_loss", "eval_accuracy", "eval_f1"):
             if name in metrics:

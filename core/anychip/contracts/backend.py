@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ class Availability:
 
     available: bool
     reason: str
+    #: For a "no": the hardware is there, so a run that goes elsewhere unasked gets a loud warning.
+    hardware_found: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,18 @@ class Capabilities:
     pinned_memory: bool = False
     #: Batches may be copied to the device without waiting.
     non_blocking_copies: bool = False
+    #: Without it, float64 weights and inputs are cast to float32, with a warning.
+    float64: bool = True
+    #: Work is recorded, and runs at `end_step`. Nothing is read back between logs.
+    lazy: bool = False
+    #: Each new shape is compiled, so rows and lengths are padded to a few, where that leaves the loss as it is.
+    static_shapes: bool = False
+    #: New shapes cost less than that, but enough to pad lengths to a multiple of this.
+    length_multiple: int = 1
+    #: False in a run that only compiles, whose numbers mean nothing. It saves and reports nothing.
+    real_results: bool = True
+    #: The devices that the stock Trainer would use from one process. A step keeps the rows of them all.
+    stock_devices: int = 1
 
 
 class Backend:
@@ -63,15 +79,51 @@ class Backend:
         self.capabilities = capabilities or Capabilities()
 
     def activate(self) -> None:
-        """Make process-wide settings, such as the current device. Called once by each `Runtime`."""
+        """Make process-wide settings, such as the current device. Called once by each `Runtime`.
+
+        The processes have met by now, so this may also settle `self.device`.
+        """
+
+    def running(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        """The context of a Trainer's whole training or evaluation, for working around the device's faults."""
+        return nullcontext()
+
+    def exact(self) -> AbstractContextManager[object]:
+        """A context in which fp32 is really fp32, for a device that can trade that for speed."""
+        return nullcontext()
+
+    def end_step(self) -> None:
+        """Called after each optimizer step and evaluation batch. A lazy device runs what it has recorded."""
+
+    def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
+        """Serve `torch_compile=True`. `options` are keywords of `torch.compile`."""
+        compiled: torch.nn.Module = import_module("torch").compile(module, **options)
+        return compiled
+
+    def compilations(self) -> int | None:
+        """How many graphs the device has compiled so far, if it counts them."""
+        return None
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether an error means that the device is full. `torch.OutOfMemoryError` always does."""
+        return False
 
     def place(self, model: torch.nn.Module) -> None:
-        """Move a model to the device, in place."""
+        """Move a model to the device, in place. Tied weights stay tied."""
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            names.setdefault(weight, []).append(name)
         model.to(self.device)
+        for first, *others in names.values():
+            for owner, _, attribute in (name.rpartition(".") for name in others):
+                setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copy one tensor of a batch to the device."""
         return tensor.to(self.device, non_blocking=self.capabilities.non_blocking_copies)
+
+    def seed(self, seed: int) -> None:
+        """Seed the device's own generator, where `torch.manual_seed` does not."""
 
     def rng_state(self) -> Any:
         """The state of the device's own generator, as a tensor or plain data. `None` if it has none."""

@@ -29,7 +29,10 @@ class DataParallel(ABC):
 
 
 class Collectives(ABC):
-    """A group of processes, each of which must make the same calls in the same order."""
+    """A group of processes, each of which must make the same calls in the same order.
+
+    Tensors may be on the device or on the host.
+    """
 
     #: This process's index in the group.
     rank: int
@@ -66,6 +69,14 @@ class Collectives(ABC):
     def broadcast_object(self, value: T, source: int = 0) -> T:
         """The value of rank `source`."""
         return self.all_gather_object(value)[source]
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        """Add up plain numbers, place by place, without waiting for the device."""
+        return [sum(column) for column in zip(*self.all_gather_object(list(numbers)), strict=True)]
+
+    def __deepcopy__(self, memo: object) -> Collectives:
+        """A copy of a model still talks to the same processes."""
+        return self
 
     def data_parallel(self, model: torch.nn.Module, options: DataParallelOptions) -> DataParallel | None:
         """Wrap a model to average its gradients during backward. With `None` the core does so afterwards."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pkgutil
 import sys
+import textwrap
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from anychip.contracts import (
 )
 from anychip.discovery.options import build_options
 from anychip.discovery.registry import PLUGIN_FAULTS, Offered, highest_priority, registry
-from anychip.errors import BackendError, describe, suggestion
+from anychip.errors import AnychipError, BackendError, describe, suggestion
 from anychip.plan import Plan
 
 _HOW_TO_CHOOSE = "Choose with ANYCHIP_BACKEND or Runtime(backend=...)"
@@ -70,14 +71,37 @@ def open_backend(request: Request, asked_by: str | None, processes: Processes, p
         plan.record("backend", spec.name, f"{reason} ({chosen.source})")
         _set_environment(spec, plan)
         try:
-            return _create(context)
+            backend = _create(context)
+        except AnychipError:
+            raise  # The backend works, and refuses what was asked of it.
         except PLUGIN_FAULTS as error:
             candidates.remove(chosen)
             failure = f"The {spec.name!r} backend failed to start ({describe(error)})."
             if asked_by or not candidates:
                 raise BackendError(f"{failure} Repair it, or use another. {_choices()}") from error
             plan.record(f"backend {spec.name}", "passed over", failure)
-            warnings.warn(f"{failure} The next best is used instead.", stacklevel=2)
+            _warn_loudly(f"{failure} The next best is used instead.")
+        else:
+            if not asked_by:
+                _warn_of_idle_hardware(spec, plan)
+            return backend
+
+
+def _warn_of_idle_hardware(chosen: BackendSpec, plan: Plan) -> None:
+    for spec in (found.offer for found in _specs() if found.offer.priority > chosen.priority):
+        if not (verdict := _probe(spec)).available and verdict.hardware_found:
+            plan.record(f"backend {spec.name}", "passed over", verdict.reason)
+            _warn_loudly(
+                f"This machine has hardware for the {spec.name!r} backend, but the run goes to {chosen.name!r}. "
+                f"{verdict.reason} If that is what you want, set ANYCHIP_BACKEND={chosen.name}."
+            )
+
+
+def _warn_loudly(message: str) -> None:
+    """Scripts often silence warnings, and a run on the wrong device can cost days."""
+    rule = "!" * 100
+    print(rule, textwrap.fill(message, 100, break_long_words=False), rule, sep="\n", file=sys.stderr)
+    warnings.warn(message, stacklevel=3)
 
 
 def prepare_environment() -> None:
@@ -102,7 +126,7 @@ def _probe(spec: BackendSpec) -> Availability:
                 "Upgrade with `pip install -U anychip`.",
             )
         verdict = spec.probe()
-        return Availability(bool(verdict.available), str(verdict.reason))
+        return Availability(bool(verdict.available), str(verdict.reason), bool(verdict.hardware_found))
     except PLUGIN_FAULTS as error:
         return Availability(False, f"Its probe failed ({describe(error)}). Upgrade or remove the plugin.")
 

@@ -2,6 +2,7 @@
 
 from anychip.parity.detection import find_weighting
 from anychip.parity.measuring import gradient_sketch, repeatable
+from anychip.parity.padding import harmless_padding
 from anychip.parity.weighting import Weighting, unlabelled
 
-__all__ = ["Weighting", "find_weighting", "gradient_sketch", "repeatable", "unlabelled"]
+__all__ = ["Weighting", "find_weighting", "gradient_sketch", "harmless_padding", "repeatable", "unlabelled"]

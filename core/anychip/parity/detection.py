@@ -20,6 +20,10 @@ _HALF_PRECISION_TOLERANCE = 5e-2
 Measure = Callable[[Any], torch.Tensor]
 
 
+def tolerance(half_precision: bool) -> float:
+    return _HALF_PRECISION_TOLERANCE if half_precision else _TOLERANCE
+
+
 def find_weighting(
     measure: Measure, batch: Any, label_names: Sequence[str], *, stock_loss: bool, half_precision: bool
 ) -> Weighting:
@@ -37,7 +41,7 @@ def find_weighting(
             continue
         if errors:
             best = min(errors, key=errors.__getitem__)
-            if errors[best] <= (_HALF_PRECISION_TOLERANCE if half_precision else _TOLERANCE):
+            if errors[best] <= tolerance(half_precision):
                 return replace(best, exact=True)
             # Taking a loss for a sum by mistake would scale the step, so that needs a clear case.
             means = [choice for choice in errors if choice.unit != "sum" or errors[choice] < 0.05]

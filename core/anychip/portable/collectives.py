@@ -18,6 +18,8 @@ from anychip.errors import BackendError, SettingError, describe
 
 T = TypeVar("T")
 
+_HOST = torch.device("cpu")
+_HOST_TRANSPORT = "gloo"
 _OPERATIONS = {"sum": "SUM", "mean": "SUM", "max": "MAX", "min": "MIN"}
 
 
@@ -53,68 +55,80 @@ class SingleProcess(Collectives):
 
 
 class TorchCollectives(Collectives):
-    def __init__(self, group: Any, timeout: timedelta) -> None:
+    """Objects, numbers and host tensors go over gloo, so that they never wait for the device."""
+
+    def __init__(self, group: Any, host: Any, timeout: timedelta, exact_integers: bool) -> None:
         self._group = group
+        self._host = host
         self._timeout = timeout
-        self.rank = dist.get_rank(group)
-        self.size = dist.get_world_size(group)
+        self._exact_integers = exact_integers
+        self.rank = dist.get_rank(host)
+        self.size = dist.get_world_size(host)
+
+    def _sendable(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """The tensor or a copy that a transport can take, and the group to send it in."""
+        dense = tensor.detach() if self._exact_integers or tensor.is_floating_point() else tensor.cpu()
+        if not dense.is_contiguous() or dense.storage_offset():
+            dense = dense.clone(memory_format=torch.contiguous_format)
+        return dense, self._host if dense.device == _HOST else self._group
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
         _check(op, tensor)
-        dense = tensor.detach().contiguous()
-        dist.all_reduce(dense, getattr(dist.ReduceOp, _OPERATIONS[op]), group=self._group)
+        dense, group = self._sendable(tensor)
+        dist.all_reduce(dense, getattr(dist.ReduceOp, _OPERATIONS[op]), group=group)
         # Not every transport can average.
         return _copy_back(tensor, dense.div_(self.size) if op == "mean" else dense)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = torch.atleast_1d(tensor.detach())
-        lengths = [int(length) for length in self._gather_even(torch.tensor([len(tensor)], device=tensor.device))]
-        padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
-        padded[: len(tensor)] = tensor
-        return torch.cat([part[:length] for part, length in zip(self._gather_even(padded), lengths, strict=True)])
-
-    def _gather_even(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.size)]
-        dist.all_gather(parts, tensor, group=self._group)
-        return parts
+        dense, group = self._sendable(torch.atleast_1d(tensor))
+        lengths = self.sum_numbers([len(dense) * (rank == self.rank) for rank in range(self.size)])
+        padded = dense.new_zeros((int(max(lengths)), *dense.shape[1:]))
+        padded[: len(dense)] = dense
+        parts = [torch.empty_like(padded) for _ in range(self.size)]
+        dist.all_gather(parts, padded, group=group)
+        return torch.cat([part[: int(length)] for part, length in zip(parts, lengths, strict=True)]).to(tensor.device)
 
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self._host)
         return values
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense, group=self._group, group_src=source)
+        dense, group = self._sendable(tensor)
+        dist.broadcast(dense, group=group, group_src=source)
         return _copy_back(tensor, dense)
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         values = [value]
-        dist.broadcast_object_list(values, group=self._group, group_src=source)
+        dist.broadcast_object_list(values, group=self._host, group_src=source)
         return values[0]
 
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return self.all_reduce(torch.tensor(numbers, dtype=torch.float64, device=_HOST)).tolist()
+
     def barrier(self) -> None:
-        dist.barrier(group=self._group)
+        self.sum_numbers([0])
 
     def split(self, members: Sequence[Sequence[int]]) -> Collectives:
-        group = _subgroup(self._group, tuple(tuple(ranks) for ranks in members), self._timeout)
-        return TorchCollectives(group, self._timeout)
+        ranks = tuple(tuple(dist.get_global_rank(self._host, rank) for rank in group) for group in members)
+        host = _subgroup(dist.group.WORLD, ranks, self._timeout, _HOST_TRANSPORT)
+        group = host if self._group is self._host else _subgroup(dist.group.WORLD, ranks, self._timeout, None)
+        return TorchCollectives(group, host, self._timeout, self._exact_integers)
 
     def data_parallel(self, model: torch.nn.Module, options: DataParallelOptions) -> DataParallel:
         return _Ddp(model, self._group, options)
 
 
 def _copy_back(tensor: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_contiguous():
+    if dense.device != tensor.device or dense.data_ptr() != tensor.data_ptr():
         tensor.detach().copy_(dense)
     return tensor
 
 
 @cache
-def _subgroup(parent: Any, members: tuple[tuple[int, ...], ...], timeout: timedelta) -> Any:
+def _subgroup(world: Any, ranks: tuple[tuple[int, ...], ...], timeout: timedelta, transport: str | None) -> Any:
     """Groups are never freed, so runtimes with the same layout share them."""
-    ranks = [[dist.get_global_rank(parent, rank) for rank in group] for group in members]
-    return dist.new_subgroups_by_enumeration(ranks, timeout=timeout)[0]
+    return dist.new_subgroups_by_enumeration(list(map(list, ranks)), timeout=timeout, backend=transport)[0]
 
 
 class _Ddp(DataParallel):
@@ -136,14 +150,17 @@ class _Ddp(DataParallel):
         return self._ddp.no_sync()
 
 
-def join_processes(context: Context, transport: str) -> TorchCollectives:
+def join_processes(context: Context, transport: str, bind_device: bool, exact_integers: bool) -> TorchCollectives:
     timeout = timedelta(seconds=context.request.timeout_seconds)
     processes = context.processes
     if dist.is_initialized():
         context.plan.record("collectives", str(dist.get_backend()), "adopted the existing process group")
     else:
         try:
-            dist.init_process_group(transport, rank=processes.rank, world_size=processes.size, timeout=timeout)
+            device = context.backend.device if bind_device else None
+            dist.init_process_group(
+                transport, rank=processes.rank, world_size=processes.size, timeout=timeout, device_id=device
+            )
         except (RuntimeError, ValueError) as error:
             raise BackendError(
                 f"Process {processes.rank} of {processes.size} could not reach the others ({describe(error)}). "
@@ -151,7 +168,10 @@ def join_processes(context: Context, transport: str) -> TorchCollectives:
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")
-    return TorchCollectives(dist.group.WORLD, timeout)
+    world = host = dist.group.WORLD
+    if _HOST_TRANSPORT not in dist.get_backend():
+        host = _subgroup(world, (tuple(range(processes.size)),), timeout, _HOST_TRANSPORT)
+    return TorchCollectives(host if transport == _HOST_TRANSPORT else world, host, timeout, exact_integers)
 
 
 def _leave() -> None:

@@ -1,17 +1,18 @@
-"""Applies a tensor-parallel plan to a model, with torch's column-wise and row-wise styles."""
+"""Applies a tensor-parallel plan to a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from anychip.contracts import ModelParallel, ShardingContext
 from anychip.errors import SettingError
-from anychip.portable.tensor_plans import LINEAR_STYLES, unwrap_adapter
+from anychip.portable.buckets import in_buckets
+from anychip.portable.tensor_plans import LINEAR_STYLES, SUMMED, resolve, unwrap_adapter
 
+_LEAVE_CUT = ("colwise", "colwise_qkv")
 # What attention modules use to reshape their projections, which must count this process's heads only.
 _HEAD_ATTRIBUTES = ("num_attention_heads", "num_heads", "num_key_value_heads", "all_head_size", "split_size")
 
@@ -38,24 +39,75 @@ def _swap_blocks(tensor: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
     return tensor.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)  # type: ignore[no-any-return]
 
 
-def cut_layers(model: nn.Module, styles: dict[str, str], mesh: DeviceMesh) -> dict[str, Rearrangement]:
-    """Cut the planned layers in place. Returns what was rearranged, by parameter name."""
-    linear = {name: style for name, style in styles.items() if style in LINEAR_STYLES}
-    layers = {path: style for name, style in linear.items() for path in _layers_to_cut(model, name, style)}
-    rearranged = {}
-    for path, style in layers.items():
-        trainable = {name: p.requires_grad for name, p in model.get_submodule(path).named_parameters()}
-        rearranged.update(_rearrange(model, path, mesh.size() if style == "colwise_qkv" else 1))
-        layer = parallelize_module(model.get_submodule(path), mesh, _torch_style(style), src_data_rank=None)
-        for name, parameter in layer.named_parameters():
-            parameter.requires_grad_(trainable[name])
+class TensorParallel(ModelParallel):
+    """What the two ways to cut layers have in common."""
 
-    for parent in {name.rpartition(".")[0] for name, style in linear.items() if style in ("colwise", "colwise_qkv")}:
-        module = model.get_submodule(parent)
-        for attribute in _HEAD_ATTRIBUTES:
-            if isinstance(count := vars(module).get(attribute), int):
-                setattr(module, attribute, count // mesh.size())
-    return rearranged
+    def __init__(self, context: ShardingContext) -> None:
+        self._context = context
+        self._group = context.groups.tensor
+        self._rearranged: dict[str, Rearrangement] = {}
+        self._summed: tuple[str, ...] = ()
+        self._cut: tuple[str, ...] = ()
+        self._gradients_compared = False
+
+    def _cut_layers(self, model: nn.Module, cut: Callable[[str, str], object]) -> None:
+        """`cut` is given the name and the style of each layer, which by then is a plain `Linear`."""
+        size = self._group.size
+        plan = resolve(model, self._context.request.tensor_parallel_plan, size)
+        linear = {name: style for name, style in plan.styles.items() if style in LINEAR_STYLES}
+        layers = {path: style for name, style in linear.items() for path in _layers_to_cut(model, name, style)}
+        for path, style in layers.items():
+            trainable = {name: p.requires_grad for name, p in model.get_submodule(path).named_parameters()}
+            self._rearranged.update(_rearrange(model, path, size if style == "colwise_qkv" else 1))
+            cut(path, style)
+            for name, parameter in model.get_submodule(path).named_parameters():
+                parameter.requires_grad_(trainable[name])
+        for parent in {name.rpartition(".")[0] for name, style in linear.items() if style in _LEAVE_CUT}:
+            _count_own_heads(model.get_submodule(parent), size)
+        self._cut = tuple(f"{path}." for path in layers)
+        self._summed = tuple(f"{name}." for name in plan.styles if name not in linear)
+        whole = f"; left whole (tied, or not supported): {', '.join(plan.left_whole)}" if plan.left_whole else ""
+        self._context.plan.record("layers cut", len(linear), f"by {plan.source}{whole}")
+
+    def _arranged(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        return self._rearranged[name].apply(whole) if name in self._rearranged else whole
+
+    def _as_saved(self, name: str, whole: torch.Tensor) -> torch.Tensor:
+        return self._rearranged[name].undo(whole) if name in self._rearranged else whole
+
+    def finish_gradients(self, model: nn.Module) -> None:
+        if self._group.size == 1:
+            return
+        gradients = {
+            name: self.local(weight.grad)
+            for name, weight in model.named_parameters()
+            if weight.grad is not None and not name.startswith(self._cut)
+        }
+        partial = [gradient for name, gradient in gradients.items() if name.startswith(self._summed)]
+        in_buckets(partial, self._group.all_reduce)
+        if not self._gradients_compared and self._context.backend.capabilities.real_results:
+            self._gradients_compared = True
+            self._compare_replicas(gradients)
+
+    def _compare_replicas(self, gradients: dict[str, torch.Tensor]) -> None:
+        """A plan that misses a weight inside a cut block would otherwise train on part of its gradient."""
+        own = [gradient.float().norm() for gradient in gradients.values()]
+        norms = torch.stack(own).cpu() if own else torch.zeros(0)
+        everyone = torch.stack(self._group.all_gather_object(norms))
+        differs = everyone.amax(0) - everyone.amin(0) > 1e-2 * everyone.amax(0) + 1e-6 * norms.norm()
+        found = [name for name, wrong in zip(gradients, differs, strict=True) if wrong]
+        if names := sorted(set().union(*self._context.groups.world.all_gather_object(found))):
+            raise SettingError(
+                f"Under this tensor-parallel plan, the processes disagree on the gradient of {names[0]!r}, which "
+                f"each holds whole. If it acts on cut activations, give its module the style {SUMMED!r} in "
+                "tensor_parallel_plan."
+            )
+
+
+def _count_own_heads(module: nn.Module, size: int) -> None:
+    for attribute in _HEAD_ATTRIBUTES:
+        if isinstance(count := vars(module).get(attribute), int):
+            setattr(module, attribute, count // size)
 
 
 def _layers_to_cut(model: nn.Module, name: str, style: str) -> list[str]:
@@ -86,9 +138,3 @@ def _rearrange(model: nn.Module, path: str, interleaved: int) -> dict[str, Rearr
     linear.out_features, linear.in_features = linear.weight.shape
     model.set_submodule(path, linear)
     return changes
-
-
-def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
-    if style.startswith("colwise"):
-        return ColwiseParallel(output_layouts=Replicate() if style == "colwise_gather_output" else None)
-    return RowwiseParallel(input_layouts=Replicate() if style == "rowwise_split_input" else None)

@@ -49,4 +49,4 @@ class PartitionedOptimizer(Zero1):
             parameter.grad = gradient
         for holder in range(self._collectives.size):
             share = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
-            in_buckets(share, None, partial(self._collectives.broadcast, source=holder))
+            in_buckets(share, partial(self._collectives.broadcast, source=holder))

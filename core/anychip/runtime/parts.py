@@ -12,6 +12,7 @@ from anychip import discovery
 from anychip.arguments.choices import Choices
 from anychip.arguments.request import to_request, with_environment
 from anychip.batching import Share, SharedLoader, map_tensors
+from anychip.batching.tensors import warn_of_float64
 from anychip.contracts import (
     Backend,
     Collectives,
@@ -61,14 +62,32 @@ class Parts:
     def full_precision(self) -> Iterator[None]:
         before, self._full_precision = self._full_precision, True
         try:
-            yield
+            with self.backend.exact():
+                yield
         finally:
             self._full_precision = before
 
     def backward(self, loss: torch.Tensor, weight: float, **keywords: Any) -> None:
         if self.loss_scale and not self._full_precision:
             weight *= self.loss_scale.scale
-        (loss if weight == 1 else loss * weight).backward(**keywords)
+        self.weighted(loss, weight).backward(**keywords)
+
+    def weighted(self, loss: torch.Tensor, weight: float) -> torch.Tensor:
+        if self.backend.capabilities.lazy:  # As data, a new weight does not make a new graph.
+            return loss * self.backend.move(torch.tensor([weight]))[0]
+        return loss if weight == 1 else loss * weight
+
+    def place(self, model: torch.nn.Module) -> None:
+        if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.
+            self.narrow(model)
+            self.backend.place(model)
+
+    def narrow(self, model: torch.nn.Module) -> None:
+        """Cast what the device cannot hold."""
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.dtype is torch.float64 and not self.backend.capabilities.float64:
+                warn_of_float64(name, self.backend)
+                tensor.data = tensor.data.float()
 
     def share_loader(self, loader: Any, **how: Any) -> SharedLoader:
         if isinstance(loader, SharedLoader):
@@ -93,10 +112,13 @@ def assemble(explicit: Choices) -> Parts:
     choices = with_environment(explicit)
     request, processes, plan = to_request(choices), find_processes(), Plan()
     backend = _open_backend(choices, processes, plan)
-    plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     context = Context(backend=backend, request=request, processes=processes, plan=plan)
     offer = discovery.choose_precision(context, _source(choices, "precision"))
     world = discovery.choose_collectives(context).create(context) if processes.size > 1 else SingleProcess()
+    backend.activate()
+    plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
+    if not backend.capabilities.real_results:
+        plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
     layout = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard")
     require_agreement(
         world,
@@ -126,7 +148,6 @@ def assemble(explicit: Choices) -> Parts:
         plan.record("loss scaling", "dynamic", f"small gradients underflow in {offer.name}")
     if request.speedups:
         plan.record("speedups", "none", f"{_source(choices, 'speedups')} allows them, but this release has none")
-    backend.activate()
     _newest_backend = backend
     return parts
 

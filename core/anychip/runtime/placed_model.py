@@ -1,7 +1,7 @@
 """A model on the runtime's device and layout."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -45,9 +45,9 @@ class PlacedModel:
             return earlier[1]
         self._start_from_equal_weights()
         if parts.new_model_parallel is None:
-            if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.
-                parts.backend.place(model)
+            parts.place(model)
             return ModelParallel()
+        parts.narrow(model)
         sharding = parts.new_model_parallel()
         sharding.shard(model)
         setattr(model, _SHARDING, (layout, sharding))
@@ -67,7 +67,8 @@ class PlacedModel:
             if weight.is_meta and world.rank > 0:
                 empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
                 torch.utils.swap_tensors(weight, empty)
-        in_buckets([*weights, *self.model.buffers()], self._parts.backend.device, world.broadcast)
+        in_buckets([*weights, *self.model.buffers()], world.broadcast)
+        self._parts.backend.end_step()
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Point an optimizer that was made before the model was placed at the weights as they are now."""
@@ -106,14 +107,7 @@ class PlacedModel:
     def whole_state_dict(self, keep: bool) -> dict[str, Any]:
         """The state of the unsharded model, on the host. All processes call this; those that `keep` get it."""
         self.sharding.release(self.model)
-        wholes: dict[int, Any] = {}
-        state = self.model.state_dict(keep_vars=True)
-        for name, value in state.items():
-            # Tied weights stay one tensor, which is how save_pretrained knows them.
-            if id(value) not in wholes and isinstance(value, torch.Tensor):
-                whole = self.sharding.gather(name, value)
-                wholes[id(value)] = whole.detach().cpu() if keep else None
-        return {name: wholes.get(id(value), value) for name, value in state.items()} if keep else {}
+        return host_state_dict(self.model, self.sharding.gather, keep)
 
     @contextmanager
     def accepting_whole_weights(self) -> Iterator[None]:
@@ -127,6 +121,19 @@ class PlacedModel:
 
         with self.model.register_load_state_dict_pre_hook(scatter):
             yield
+
+
+def host_state_dict(
+    model: nn.Module, gather: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, whole: whole, keep: bool = True
+) -> dict[str, Any]:
+    wholes: dict[int, Any] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, value in state.items():
+        # Tied weights stay one tensor, which is how save_pretrained knows them.
+        if id(value) not in wholes and isinstance(value, torch.Tensor):
+            whole = gather(name, value)
+            wholes[id(value)] = whole.detach().cpu() if keep else None
+    return {name: wholes.get(id(value), value) for name, value in state.items()} if keep else {}
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from anychip.arguments.choices import Choices
 from anychip.arguments.request import keyword_choices
-from anychip.batching import map_tensors
+from anychip.batching import to_device
 from anychip.checkpoints import files, folders
 from anychip.contracts import Backend, Collectives, DataParallelOptions
 from anychip.errors import CheckpointError, SettingError
@@ -104,7 +103,7 @@ class Runtime:
         if isinstance(thing, LRScheduler):
             return thing
         if isinstance(thing, torch.Tensor | Mapping | list | tuple):
-            return map_tensors(self.backend.move, thing)
+            return to_device(thing, self.backend)
         raise SettingError(
             f"prepare() was given a {type(thing).__name__}. Give it models, optimizers, DataLoaders or tensors."
         )
@@ -148,19 +147,21 @@ class Runtime:
 
     def step(
         self, optimizer: torch.optim.Optimizer, scheduler: Any = None, *, max_grad_norm: float | None = None
-    ) -> float:
+    ) -> torch.Tensor:
         """Clip, update the weights, advance the scheduler and clear the gradients. Returns the gradients' norm.
 
-        If the norm is not finite, neither the weights nor the schedule move.
+        If the norm is not finite, the weights do not move; nor does the schedule, unless the device is lazy.
         """
         updater = self._updater(optimizer)
         norm = updater.finish_gradients(updater.optimized(), max_grad_norm)
-        updater.step(math.isfinite(norm))
-        if not math.isfinite(norm) and self._parts.loss_scale is None:
+        verdict = updater.judge(norm)
+        updater.step(verdict)
+        if not verdict.goes_ahead and self._parts.loss_scale is None:
             warnings.warn("The gradients are not finite, so the step was skipped.", stacklevel=2)
-        if math.isfinite(norm) and scheduler is not None:
+        if verdict.goes_ahead and scheduler is not None:
             scheduler.step()
         optimizer.zero_grad()
+        self.backend.end_step()
         return norm
 
     def gather_rows(self, data: Any) -> Any:
@@ -186,6 +187,8 @@ class Runtime:
             raise CheckpointError(
                 f"Saving would replace {path}, which holds {strangers[0]!r} of your own. Choose another folder."
             )
+        if not self.backend.capabilities.real_results:
+            return
         weights = placed.whole_state_dict(keep=world.rank == 0)
         state = gather_training_state(self._parts, self._updater(optimizer) if optimizer else None, scheduler)
         if world.rank == 0:

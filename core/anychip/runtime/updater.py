@@ -1,7 +1,7 @@
 """From finished backward passes to updated weights: average, unscale, clip, step."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -13,6 +13,18 @@ from anychip.runtime.placed_model import PlacedModel
 
 _WHOLE = ModelParallel()
 _NEED_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    #: The numbers that decide: on the host if `is_read`, else on the device.
+    values: torch.Tensor
+    is_read: bool
+
+    @property
+    def goes_ahead(self) -> bool:
+        """Whether the schedule moves on, which it does until a step is known not to be finite."""
+        return not self.is_read or bool(self.values.isfinite().all())
 
 
 class Updater:
@@ -66,7 +78,7 @@ class Updater:
             group.update({key: False for key in off if key in group})
 
     @torch.no_grad()
-    def finish_gradients(self, parameters: Sequence[torch.Tensor], max_norm: float | None) -> float:
+    def finish_gradients(self, parameters: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
         """Complete and clip the gradients. Returns their norm before clipping, the same in every process."""
         self._average([p for p in parameters if not (p in self._owners and self._owners[p].averages_gradients)])
         for placed in self._models:
@@ -75,10 +87,9 @@ class Updater:
         if scale := self._parts.loss_scale:
             _multiply(list(local.values()), 1 / scale.scale)
         norm = self._global_norm(local)
-        value = norm.item()
-        if max_norm and math.isfinite(value) and value + 1e-6 > max_norm:
+        if max_norm:
             _multiply(list(local.values()), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
-        return value
+        return norm
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
         group = self._parts.groups.data
@@ -86,17 +97,17 @@ class Updater:
         if group.size == 1 or not trainable:
             return
         # A weight that only some processes used needs a gradient in all; one that none used must keep none.
-        here = torch.tensor([float(p.grad is not None) for p in trainable], device=self._parts.backend.device)
+        users = group.sum_numbers([parameter.grad is not None for parameter in trainable])
         gradients = []
-        for parameter, used in zip(trainable, group.all_reduce(here).tolist(), strict=True):
+        for parameter, used in zip(trainable, users, strict=True):
             if used:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 gradients.append(self.sharding_of(parameter).local(parameter.grad))
-        in_buckets(gradients, None, lambda flat: group.all_reduce(flat, "mean"))
+        in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
 
     def _global_norm(self, local: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         if self._parts.new_model_parallel is None:
-            return _norm(list(local.values()))
+            return _norm(list(local.values())).to(self._parts.backend.device, torch.float32)
         world = self._parts.groups.world
         by_copies: dict[int, list[torch.Tensor]] = {}
         for parameter, gradient in local.items():
@@ -106,12 +117,34 @@ class Updater:
             squares += _norm(gradients).float().square() / copies
         return world.all_reduce(squares).sqrt()
 
-    def step(self, finite: bool) -> None:
+    def judge(self, *values: torch.Tensor) -> Verdict:
+        """Whether the step is finite. This is its one read from the device; a lazy device is not read at all."""
+        together = torch.stack(values)
+        unread = self._parts.backend.capabilities.lazy and self._parts.loss_scale is None
+        return Verdict(together if unread else together.cpu(), is_read=not unread)
+
+    def step(self, verdict: Verdict) -> None:
         """Update the weights, unless the step was not finite."""
-        if finite:
+        if not verdict.is_read:
+            self._masked_step(verdict.values.isfinite().all())
+        elif verdict.goes_ahead:
             self.zero_1.step(self.optimizer)
         if self._parts.loss_scale:
-            self._parts.loss_scale.update(finite)
+            self._parts.loss_scale.update(verdict.goes_ahead)
+
+    @torch.no_grad()
+    def _masked_step(self, finite: torch.Tensor) -> None:
+        """Steps regardless, and lets the device keep the old values."""
+
+        def on_device() -> list[torch.Tensor]:
+            state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+            tensors = [weight for weight in self.optimized() if weight.grad is not None] + state
+            return [each for each in tensors if isinstance(each, torch.Tensor) and each.device == finite.device]
+
+        before = {tensor: tensor.clone() for tensor in on_device()}
+        self.zero_1.step(self.optimizer)
+        for tensor in on_device():
+            tensor.copy_(torch.where(finite, tensor, before.get(tensor, 0.0)))
 
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -119,5 +152,5 @@ def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
-    for gradient in gradients:
-        gradient.mul_(factor)
+    if gradients:
+        torch._foreach_mul_(gradients, factor)

@@ -10,10 +10,11 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare
+from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
 from anychip.parity.weighting import IGNORED, candidates
 from anychip.trainer.data_checks import empty
-from anychip.trainer.loss_trials import weighting_by_values
+from anychip.trainer.loss_trials import padding_for, weighting_for
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
 
@@ -45,6 +46,7 @@ class EvaluationLoop:
         self._outputs: list[dict[str, Any]] = []
         self._sample: list[Any] = []
         self._rows = 0
+        self._padding: Padding | None = None
 
     def run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
         trainer, placed = self._trainer, self._session.placed()
@@ -58,9 +60,9 @@ class EvaluationLoop:
 
         metrics: dict[str, Any] = {}
         by_batch = self._settings.batch_eval_metrics
-        with autocast_forward(trainer.model, self._parts):
+        with self._session.running(), autocast_forward(trainer.model, self._parts):
             for step, last in _marking_last(loader.steps(loader.layout).epoch(0)):
-                outputs = self._evaluate(loader.in_step(step))
+                outputs = self._evaluate(loader.in_step(step), loader.layout.piece_rows)
                 self._session.notify("on_prediction_step")
                 if by_batch:
                     metrics = self._metrics(map_tensors(self._parts.backend.move, outputs), compute_result=last)
@@ -71,18 +73,22 @@ class EvaluationLoop:
 
         arrays = self._arrays()
         metrics = dict(denumpify_detensorize(metrics if by_batch else self._metrics(arrays)))
-        if self._losses:
+        if self._losses and self._parts.backend.capabilities.real_results:
             metrics[f"{prefix}_loss"] = self._whole_loss()
         placed.sharding.release(trainer.model)
         named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, self._rows)  # type: ignore[arg-type]
 
-    def _evaluate(self, step: Step) -> dict[str, Any]:
+    def _evaluate(self, step: Step, piece_rows: int) -> dict[str, Any]:
         group = self._parts.groups.data
         batch = own_or_spare(step.pieces, group)
+        if self._padding is None:
+            self._padding = self._session.wanted_padding(piece_rows)
+            if self._padding:
+                self._padding = padding_for(self._session, any_batch([batch], group), self._padding, training=False)
         self._parts.share.set(spare=not step.pieces)
         try:
-            result = self._predict(batch, sum(step.piece_rows))
+            result = self._predict(batch, self._padding.apply(batch), sum(step.piece_rows))
         finally:
             self._parts.share.set()
         results = [each for each in group.all_gather_object(result if step.pieces else None) if each is not None]
@@ -90,22 +96,25 @@ class EvaluationLoop:
         self._losses += [each.loss for each in results if each.loss is not None]
         return _joined([each.outputs for each in results])
 
-    def _predict(self, batch: Any, rows: int) -> Result:
+    def _predict(self, batch: Any, padded: Padded, rows: int) -> Result:
         trainer, include = self._trainer, self._settings.include_for_metrics
         counts = {choice: choice.count(batch, rows) for choice in candidates(batch, trainer.label_names)}
         if not self._sample and not unlabelled(batch, trainer.label_names):
             self._sample = [map_tensors(torch.clone, batch)]
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
         loss, logits, labels = trainer.prediction_step(
-            trainer.model, batch, self._loss_only, ignore_keys=self._ignore_keys
+            trainer.model, padded.batch, self._loss_only, ignore_keys=self._ignore_keys
         )
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        self._parts.backend.end_step()
+        loss, logits, labels = map_tensors(_to_host, (loss, logits, labels))
         losses = loss.mean().repeat(rows) if loss is not None and "loss" in include else None
+        logits, labels = padded.trim((logits, labels))
         outputs = {"predictions": logits, "label_ids": labels, "inputs": inputs, "losses": losses}
         return Result(
             None if loss is None else BatchLoss(loss.mean().item(), rows, counts),
-            {name: map_tensors(_to_host, value) for name, value in outputs.items() if value is not None},
+            {name: value for name, value in outputs.items() if value is not None},
         )
 
     def _arrays(self) -> dict[str, Any]:
@@ -116,7 +125,11 @@ class EvaluationLoop:
 
     def _metrics(self, outputs: dict[str, Any], **keywords: bool) -> dict[str, Any]:
         compute = self._trainer.compute_metrics
-        if compute is None or not {"predictions", "label_ids"} <= outputs.keys():
+        if (
+            compute is None
+            or not self._parts.backend.capabilities.real_results
+            or not {"predictions", "label_ids"} <= outputs.keys()
+        ):
             return {}
         return compute(EvalPrediction(**outputs), **keywords) or {}
 
@@ -132,7 +145,7 @@ class EvaluationLoop:
     def _find_weighting(self) -> Weighting:
         if (batch := any_batch(self._sample, self._parts.groups.data)) is None:
             return next(iter(self._losses[0].counts))
-        found = weighting_by_values(self._session, batch)
+        found = weighting_for(self._session, batch, training=False)
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
         return Weighting(found.unit, found.column)

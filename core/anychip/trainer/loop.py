@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
@@ -53,7 +52,8 @@ class TrainingLoop:
         if resume and resume.weights_only:
             for _ in range(self._trainer.state.global_step):
                 self._advance_schedule()
-        self._stepper = Stepper(session, self._updater, self._run.weighting, cleanup)
+        self._stepper = Stepper(session, self._updater, self._steps.layout, self._run.weighting, cleanup)
+        cleanup.enter_context(session.running())
         self._tally = Tally(session)
         setup.announce(session, self._loader, self._duration, trial)
 
@@ -74,8 +74,9 @@ class TrainingLoop:
             self._epoch()
 
         trainer.store_flos()
+        self._tally.catch_up()
         metrics = speed_metrics("train", self._started, num_samples=self._tally.rows, num_steps=self._tally.steps)
-        metrics.update(total_flos=trainer.state.total_flos, train_loss=self._tally.mean_loss, **self._tally.skipped())
+        metrics.update(total_flos=trainer.state.total_flos, train_loss=self._tally.mean_loss, **self._tally.counts())
         private.add_memory_metrics(metrics)
         trainer.log(metrics)
         if self._settings.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
@@ -139,11 +140,11 @@ class TrainingLoop:
     def _step(self, step: Step, ends_epoch: bool) -> None:
         state, position = self._trainer.state, self._position
         self._session.notify("on_step_begin")
-        outcome = self._stepper.run(step)
-        self._tally.add(step, outcome)
+        verdict = self._stepper.run(step)
+        self._tally.add(step, verdict)
         if not (self._tally.saw_labels or self._resumed) and (ends_epoch or state.global_step + 1 == state.max_steps):
             raise nothing_labelled()
-        if outcome is None or outcome.finite:
+        if verdict is None or verdict.goes_ahead:
             self._advance_schedule()
         position.steps += 1
         position.rows += step.rows
@@ -161,6 +162,8 @@ class TrainingLoop:
     def _log_evaluate_save(self) -> None:
         trainer, private = self._trainer, self._session.private
         self._agree_on_control()
+        if not self._session.parts.backend.capabilities.real_results:
+            self._only_compile()
         if trainer.control.should_log and self._tally.has_news:
             trainer.store_flos()
             trainer.log(self._tally.take_logs(), self._started)
@@ -175,14 +178,20 @@ class TrainingLoop:
             self._session.notify("on_save")
             self._agree_on_control()
 
+    def _only_compile(self) -> None:
+        """Evaluation has graphs of its own. Its results must not reach a schedule, a search or a checkpoint."""
+        if self._trainer.control.should_evaluate:
+            self._trainer.evaluate(ignore_keys=self._ignore_keys)
+        vars(self._trainer.control).update(should_log=False, should_evaluate=False, should_save=False)
+
     def _agree_on_control(self) -> None:
         """A callback may ask in one process only, and the others would wait for it for ever."""
         parts, control = self._session.parts, self._trainer.control
         if parts.groups.world.size > 1:
-            flags = torch.tensor([float(getattr(control, name)) for name in _CONTROL_FLAGS])
-            agreed = parts.groups.world.all_reduce(parts.backend.move(flags)).bool().tolist()
-            vars(control).update(zip(_CONTROL_FLAGS, agreed, strict=True))
+            asked = parts.groups.world.sum_numbers([bool(getattr(control, name)) for name in _CONTROL_FLAGS])
+            vars(control).update(zip(_CONTROL_FLAGS, map(bool, asked), strict=True))
 
     def write_checkpoint(self, trial: Any) -> None:
+        self._tally.catch_up()
         self._run.weighting = self._stepper.weighting
         checkpointing.write(self._session, self._run, self._updater, trial)

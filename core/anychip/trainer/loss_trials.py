@@ -1,57 +1,119 @@
-"""Tries a Trainer's loss on a few rows, to learn how its pieces add up. All processes try the same rows."""
+"""Tries a Trainer's loss on a few rows, to learn how it may be cut and padded. All processes try the same rows."""
 
-from collections.abc import Callable
-from typing import Any
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
-from anychip.batching import same_values
-from anychip.parity import Weighting, find_weighting, gradient_sketch, repeatable
+from anychip.batching import leaves, same_values
+from anychip.batching.padding import Padded, Padding
+from anychip.parity import Weighting, find_weighting, gradient_sketch, harmless_padding, repeatable
 from anychip.randomness import rng_state
 from anychip.trainer.session import Session
 
-
-def weighting_by_gradients(session: Session, batch: Any) -> Weighting:
-    model, parts = session.trainer.model, session.parts
-
-    def gradients(sample: Any) -> torch.Tensor:
-        model.zero_grad()
-        _loss(session, sample).backward()
-        return gradient_sketch(model, session.placed().sharding.local)
-
-    with repeatable(model, parts.backend):
-        model.train()
-        before = rng_state(parts.backend)
-        weighting = _find(session, gradients, batch)
-        drew_noise = not same_values(before, rng_state(parts.backend))
-        if not weighting.exact and parts.groups.world.broadcast_object(drew_noise):
-            model.eval()  # Noise that is not dropout, such as NEFTune's, hid the answer.
-            weighting = _find(session, gradients, batch)
-    model.zero_grad()
-    return weighting
+T = TypeVar("T")
 
 
-def weighting_by_values(session: Session, batch: Any) -> Weighting:
-    """For evaluation, where there may be no gradients."""
-    with repeatable(session.trainer.model, session.parts.backend), torch.no_grad():
-        return _find(session, lambda sample: _loss(session, sample).cpu(), batch)
+@dataclass(frozen=True)
+class _Subject:
+    """The model, or its twin on the host."""
+
+    session: Session
+    model: nn.Module
+    training: bool
+
+    def measure(self, batch: Any) -> torch.Tensor:
+        """The gradients in training, and the loss in evaluation."""
+        trainer = self.session.trainer
+        inputs = self._inputs(batch)
+        items = self.session.private.items_in(batch, None if self.model is trainer.model else torch.device("cpu"))
+        self.model.zero_grad()
+        with torch.set_grad_enabled(self.training), trainer.compute_loss_context_manager():
+            loss = torch.mean(trainer.compute_loss(self.model, inputs, num_items_in_batch=items))
+        if not self.training:
+            return loss.cpu()
+        loss.backward()
+        return gradient_sketch(self.model, self.session.placed().sharding.local)
+
+    def measure_padded(self, padded: Padded) -> torch.Tensor:
+        """Rows to predict have no loss, so their first output stands in for it."""
+        if self.training or any(name in padded.batch for name in self.session.trainer.label_names):
+            return self.measure(padded.batch)
+        with torch.no_grad():
+            output: torch.Tensor = next(leaves(self.model(**self._inputs(padded.batch)))).cpu()
+        return torch.as_tensor(padded.trim(output))
+
+    def _inputs(self, batch: Mapping[str, Any]) -> Any:
+        return self.session.private.prepare_inputs(batch) if self.model is self.session.trainer.model else dict(batch)
 
 
-def _find(session: Session, measure: Callable[[Any], torch.Tensor], batch: Any) -> Weighting:
-    with session.parts.full_precision():
-        found = find_weighting(
-            measure,
+def weighting_for(session: Session, batch: Any, *, training: bool) -> Weighting:
+    def attempt(subject: _Subject) -> Weighting:
+        return find_weighting(
+            subject.measure,
             batch,
             session.trainer.label_names,
             stock_loss=session.has_stock_loss(),
             half_precision=session.has_half_precision_weights(),
         )
-    return session.parts.groups.world.broadcast_object(found)
+
+    return _try(session, training, attempt, lambda found: found.exact)
 
 
-def _loss(session: Session, batch: Any) -> torch.Tensor:
-    trainer, private = session.trainer, session.private
-    items = private.items_in(batch)
-    with trainer.compute_loss_context_manager():
-        loss = trainer.compute_loss(trainer.model, private.prepare_inputs(batch), num_items_in_batch=items)
-    return torch.mean(loss)
+def padding_for(session: Session, batch: Any, wanted: Padding, *, training: bool) -> Padding:
+    """The part of the backend's padding that leaves the loss as it is. The plan says what that is."""
+    if not session.parts.backend.capabilities.real_results:
+        return wanted  # Nothing can be read, and this is what most real runs will need compiled.
+
+    def attempt(subject: _Subject) -> Padding | None:
+        half_precision = session.has_half_precision_weights()
+        return harmless_padding(subject.measure_padded, batch, wanted, half_precision=half_precision)
+
+    found = _try(session, training, attempt, lambda found: None if found is None else found == wanted)
+    padding = Padding() if found is None else found
+    used = [name for name, on in {"lengths": padding.multiple != 1, "rows": padding.rows}.items() if on]
+    reason = "the backend wants few shapes, and this left the loss as it was on a few rows"
+    if padding != wanted:
+        why = "it could not be tried" if found is None else "more would change the loss"
+        reason = f"the backend wants few shapes, but {why}; pad to one length yourself to spare it"
+    session.plan.record("padding" if training else "evaluation padding", " and ".join(used) or "none", reason)
+    return padding
+
+
+def _try(session: Session, training: bool, attempt: Callable[[_Subject], T], passed: Callable[[T], bool | None]) -> T:
+    """`passed` gives `None` for a trial that could not be run, which is then tried on the next subject."""
+    backend, world = session.parts.backend, session.parts.groups.world
+    for model in _models(session):
+        with _undisturbed(session, model, training):
+            before = rng_state(backend)
+            found = world.broadcast_object(attempt(_Subject(session, model, training)))
+            drew_noise = training and not same_values(before, rng_state(backend))
+            if not passed(found) and world.broadcast_object(drew_noise):
+                model.eval()  # Noise that is not dropout, such as NEFTune's, hid the answer.
+                found = world.broadcast_object(attempt(_Subject(session, model, training)))
+        if passed(found) is not None:
+            break
+    return found
+
+
+@contextmanager
+def _undisturbed(session: Session, model: nn.Module, training: bool) -> Iterator[None]:
+    with repeatable(model, session.parts.backend), session.parts.full_precision():
+        model.train(training)
+        yield
+    model.zero_grad()
+
+
+def _models(session: Session) -> Iterator[nn.Module]:
+    """A device that compiles each shape would spend minutes on a trial, so a twin on the host goes first."""
+    model, placed = session.trainer.model, session.placed()
+    plain = all(placed.sharding.local(weight) is weight for weight in model.parameters())
+    if session.parts.backend.capabilities.static_shapes and plain:
+        twins: dict[int, Any] = {id(buffer): buffer.cpu().clone() for buffer in model.buffers()}
+        twins.update({id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in model.parameters()})
+        yield copy.deepcopy(model, twins)
+    yield model

@@ -1,6 +1,8 @@
 """One Trainer's side of a runtime: its arguments as read, its plan, and its model as placed."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from anychip.arguments.renamed import translate
 from anychip.arguments.settings import NAMES, Settings, read_settings, training_values
 from anychip.batching import SharedLoader, StepLayout
+from anychip.batching.padding import Padding
 from anychip.checkpoints import files
 from anychip.plan import Plan
 from anychip.runtime.placed_model import PlacedModel
@@ -23,11 +26,14 @@ from anychip.trainer.upstream import Private
 
 
 class Session:
-    def __init__(self, trainer: Any, args: Any, given: Runtime | None, *, passed_tokenizer: bool) -> None:
+    def __init__(
+        self, trainer: Any, args: Any, given: Runtime | None, *, passed_tokenizer: bool, passed_optimizer: bool
+    ) -> None:
         self.trainer = trainer
         self.private = Private(trainer)
         self._given = given
         self._passed_tokenizer = passed_tokenizer
+        self._passed_optimizer = passed_optimizer
         self._runtime: Runtime | None = None
         self._placed: PlacedModel | None = None
         #: The rows of a step in the checkpoint being resumed, which win over the arguments.
@@ -62,9 +68,9 @@ class Session:
         return read_settings(self._args, self.parts.choices, self.parts.groups.data.size)
 
     def step_layout(self, piece_rows: int | None = None, drop_last: bool = False) -> StepLayout:
-        settings, processes = self.settings(), self.parts.groups.data.size
-        piece_rows = piece_rows or settings.piece_rows
-        asked = settings.effective_batch_size or piece_rows * settings.accumulation * processes
+        processes = self.parts.groups.data.size
+        piece_rows = piece_rows or self.settings().piece_rows
+        asked = self._asked_step_rows(piece_rows)
         return StepLayout(
             step_rows=self.resumed_step_rows or asked,
             piece_rows=piece_rows,
@@ -72,10 +78,15 @@ class Session:
             drop_last=drop_last,
         )
 
+    def _asked_step_rows(self, piece_rows: int) -> int:
+        settings, parts = self.settings(), self.parts
+        devices = parts.groups.data.size if parts.processes.size > 1 else parts.backend.capabilities.stock_devices
+        return settings.effective_batch_size or piece_rows * settings.accumulation * devices
+
     def record_step_layout(self, layout: StepLayout) -> None:
         settings = self.settings()
         pieces = f"{layout.piece_rows} per device x {layout.accumulation} accumulated x {layout.processes} processes"
-        asked = settings.effective_batch_size or layout.piece_rows * settings.accumulation * layout.processes
+        asked = self._asked_step_rows(layout.piece_rows)
         if layout.step_rows != asked:
             reason = f"kept from the checkpoint, though the arguments give {asked}; at most {pieces}"
             warnings.warn(f"The resumed run keeps its {layout.step_rows} rows a step, not {asked}.", stacklevel=2)
@@ -88,9 +99,11 @@ class Session:
         trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
 
     def place_early(self, model: nn.Module) -> None:
-        """Scripts expect the model on its device once the Trainer exists. One to be sharded might not fit."""
-        if self.parts.new_model_parallel is None and not hasattr(model, "hf_device_map"):
-            self.parts.backend.place(model)
+        """Scripts expect the model on its device once the Trainer exists. But one that is to be sharded might not
+        fit, and an optimizer that was made for it must follow its weights there.
+        """
+        if self.parts.new_model_parallel is None and not self._passed_optimizer:
+            self.parts.place(model)
 
     def placed(self) -> PlacedModel:
         """The model on the layout. The first time, all processes must ask together."""
@@ -102,12 +115,32 @@ class Session:
                 self.plan.record("weights", "half precision", advice)
         return self._placed
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The backend's context for training or evaluation."""
+        backend = self.parts.backend
+        try:
+            with backend.running(self.trainer.model):
+                yield
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or backend.is_out_of_memory(error):
+                warnings.warn(
+                    f"{backend.device} is out of memory. Lower the per-device batch size and raise "
+                    "gradient_accumulation_steps, which gives the same result.",
+                    stacklevel=2,
+                )
+            raise
+
+    def wanted_padding(self, rows: int) -> Padding:
+        return Padding.wanted_by(self.parts.backend.capabilities, getattr(self.trainer.model, "config", None), rows)
+
     def has_half_precision_weights(self) -> bool:
         return any(weight.dtype in (torch.float16, torch.bfloat16) for weight in self.trainer.model.parameters())
 
     def load_weights(self, folder: Path) -> None:
         with self.placed().accepting_whole_weights():
             files.load_weights(self.trainer.model, folder)
+        self.parts.backend.end_step()
 
     def has_stock_loss(self) -> bool:
         """Whether transformers' own code computes the loss, so that its conventions for labels hold."""

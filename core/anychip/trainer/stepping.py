@@ -1,6 +1,5 @@
 """One optimizer step, whose gradient is that of all its rows as one batch."""
 
-import math
 import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -10,11 +9,12 @@ import torch
 import transformers
 from torch import nn
 
-from anychip.batching import Step, any_batch
+from anychip.batching import Step, StepLayout, any_batch
+from anychip.batching.padding import Padding
 from anychip.errors import AnychipError
 from anychip.parity import Weighting, unlabelled
-from anychip.runtime.updater import Updater
-from anychip.trainer.loss_trials import weighting_by_gradients
+from anychip.runtime.updater import Updater, Verdict
+from anychip.trainer.loss_trials import padding_for, weighting_for
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
 
@@ -26,18 +26,10 @@ class Piece:
     share: float
 
 
-@dataclass(frozen=True)
-class Outcome:
-    loss: float
-    grad_norm: float
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
-
-
 class Stepper:
-    def __init__(self, session: Session, updater: Updater, weighting: Weighting | None, cleanup: ExitStack) -> None:
+    def __init__(
+        self, session: Session, updater: Updater, layout: StepLayout, weighting: Weighting | None, cleanup: ExitStack
+    ) -> None:
         self.weighting = weighting
         self._session = session
         self._trainer = session.trainer
@@ -46,38 +38,45 @@ class Stepper:
         self._placed = session.placed()
         self._updater = updater
         self._cleanup = cleanup
+        self._layout = layout
         self._module: nn.Module | None = None
+        self._padding = Padding()
         if weighting is not None:
             self._record_weighting(weighting)
 
-    def run(self, step: Step) -> Outcome | None:
-        """Returns `None`, and changes nothing, if the step has no label."""
+    def run(self, step: Step) -> Verdict | None:
+        """The verdict holds the loss and the gradients' norm. A step without labels gives `None`, and does nothing."""
         trainer = self._trainer
         if not (pieces := self._weigh(step)):
             return None
-        module = self._module = self._module or self._wrap_model()
+        if self._module is None:
+            self._padding = self._find_padding(pieces[0].batch)
+            self._module = self._wrap_model()
         loss = torch.zeros((), device=self._parts.backend.device)
         for index, piece in enumerate(pieces, start=1):
             trainer.accelerator.sync_gradients = last = index == len(pieces)
             with nullcontext() if last else self._placed.no_sync():
-                piece_loss = self._backward(module, piece)
+                piece_loss = self._backward(self._module, piece)
             if piece.share:
                 loss += piece_loss
                 trainer.current_flos += float(trainer.floating_point_ops(piece.batch))
+            if self._layout.accumulation > 1:
+                self._parts.backend.end_step()  # Else a lazy device compiles each combination of shapes.
             if not last:
                 self._session.notify("on_substep_end")
         self._parts.groups.data.all_reduce(loss)
 
         weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))
         grad_norm = self._updater.finish_gradients(weights, self._settings.max_grad_norm)
-        outcome = Outcome(loss.item(), grad_norm)
+        verdict = self._updater.judge(loss, grad_norm)
         self._session.notify("on_pre_optimizer_step")
-        self._updater.step(outcome.finite)
-        trainer.accelerator.optimizer_step_was_skipped = not outcome.finite
+        self._updater.step(verdict)
+        trainer.accelerator.optimizer_step_was_skipped = not verdict.goes_ahead
         self._session.notify("on_optimizer_step")
         for weight in weights:
             weight.grad = None
-        return outcome
+        self._parts.backend.end_step()
+        return verdict
 
     def _weigh(self, step: Step) -> list[Piece]:
         """This process's pieces. Every process gets as many, since a forward pass may communicate."""
@@ -92,12 +91,11 @@ class Stepper:
 
         counts = [self.weighting.count(*piece) for piece in zip(step.pieces, step.piece_rows, strict=True)]
         active = [(batch, count) for batch, count in zip(step.pieces, counts, strict=True) if count]
-        table = torch.zeros((3, group.size), dtype=torch.int64)
-        table[:, group.rank] = torch.tensor([sum(counts), len(active), len(labelled)])
-        totals, actives, with_labels = group.all_reduce(self._parts.backend.move(table)).tolist()
-        if not (any(totals) and any(with_labels)):
+        in_my_place = [len(active) * (rank == group.rank) for rank in range(group.size)]
+        total, with_labels, *actives = map(int, group.sum_numbers([sum(counts), len(labelled), *in_my_place]))
+        if not (total and with_labels):
             return []
-        pieces = [Piece(batch, self.weighting.share(count, sum(totals))) for batch, count in active]
+        pieces = [Piece(batch, self.weighting.share(count, total)) for batch, count in active]
         own = [batch for batch, _ in active]
         spare = own[0] if all(actives) else any_batch(own, group)
         return pieces + [Piece(spare, 0.0)] * (max(actives) - len(pieces))
@@ -111,7 +109,8 @@ class Stepper:
         parts.share.set(factor * parts.groups.data.size, spare=not piece.share)
         calls = trainer.accelerator.backward_calls
         try:
-            loss = trainer.training_step(module, piece.batch, self._session.private.items_in(piece.batch))
+            batch = self._padding.apply(piece.batch).batch
+            loss = trainer.training_step(module, batch, self._session.private.items_in(batch))
             if calls == trainer.accelerator.backward_calls and (parts.loss_scale or piece.share != 1):
                 raise AnychipError(
                     "training_step did not call self.accelerator.backward(loss), which weights and scales the "
@@ -119,7 +118,7 @@ class Stepper:
                 )
         finally:
             parts.share.set()
-        return loss.detach().float().mean() * factor  # type: ignore[no-any-return]
+        return parts.weighted(loss.detach().float().mean(), factor)
 
     def _step_divides_loss(self) -> bool:
         trainer = self._trainer
@@ -129,17 +128,24 @@ class Stepper:
 
     def _wrap_model(self) -> nn.Module:
         """Not before the loss has been tried, which data parallel would take for a step."""
-        module: Any = self._placed.for_training(self._settings.data_parallel)
+        module = self._placed.for_training(self._settings.data_parallel)
         self._cleanup.callback(self._placed.stop_training)
         if self._settings.compile is not None:
-            module = torch.compile(module, **self._settings.compile)
+            module = self._parts.backend.compile(module, self._settings.compile)
         self._cleanup.enter_context(autocast_forward(module, self._parts))
         self._trainer.model_wrapped = module
         self._cleanup.callback(setattr, self._trainer, "model_wrapped", self._trainer.model)
-        return module  # type: ignore[no-any-return]
+        return module
+
+    def _find_padding(self, batch: Any) -> Padding:
+        layout = self._layout
+        wanted = self._session.wanted_padding(min(layout.piece_rows, -(-layout.step_rows // layout.processes)))
+        if not wanted:
+            return wanted
+        return padding_for(self._session, any_batch([batch], self._parts.groups.data), wanted, training=True)
 
     def _find_weighting(self, batch: Any) -> Weighting:
-        weighting = weighting_by_gradients(self._session, batch)
+        weighting = weighting_for(self._session, batch, training=True)
         self._record_weighting(weighting)
         if not weighting.exact:
             warnings.warn(

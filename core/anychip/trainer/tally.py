@@ -7,8 +7,9 @@ from typing import Any
 
 from anychip.batching import Step
 from anychip.errors import AnychipError
+from anychip.runtime.updater import Verdict
+from anychip.trainer.compilations import CompileWatch
 from anychip.trainer.session import Session
-from anychip.trainer.stepping import Outcome
 
 _MOST_SKIPPED_IN_A_ROW = 10
 
@@ -18,6 +19,8 @@ class Tally:
         self._session = session
         self._count_tokens = session.settings().count_tokens
         self._recent: list[float] = []
+        self._unread: list[Verdict] = []
+        self._compilations = CompileWatch(session.parts.backend)
         self._total = 0.0
         self._counted = 0
         self._skipped = 0
@@ -29,32 +32,44 @@ class Tally:
         self.saw_labels = False
         self.has_news = False
 
-    def add(self, step: Step, outcome: Outcome | None) -> None:
+    def add(self, step: Step, verdict: Verdict | None) -> None:
         self.steps += 1
         self.rows += step.rows
         self.has_news = True
         self._learning_rate = self._session.private.learning_rate()
-        self._skipped += outcome is None or not outcome.finite
         if self._count_tokens != "no":
             tokens = self._session.parts.groups.data.all_gather_object(sum(map(self._tokens_in, step.pieces)))
             self._session.trainer.state.num_input_tokens_seen += sum(tokens)
-        if outcome is None:
+        if verdict is None:
+            self._skipped += 1
             warnings.warn("A step was skipped, since all its labels are -100.", stacklevel=2)
             return
         self.saw_labels = True
-        self._grad_norm = outcome.grad_norm
-        if math.isfinite(outcome.loss):
-            self._recent.append(outcome.loss)
-            self._total += outcome.loss
-            self._counted += 1
-        self._watch(outcome)
+        self._compilations.check(self.steps)
+        if self._session.parts.backend.capabilities.real_results:
+            self._unread.append(verdict)
+        if verdict.is_read:
+            self.catch_up()
 
-    def _watch(self, outcome: Outcome) -> None:
+    def catch_up(self) -> None:
+        """Read the steps that a lazy device has run since it was last read."""
+        unread, self._unread = self._unread, []
+        for verdict in unread:
+            loss, self._grad_norm = verdict.values.cpu().tolist()
+            if math.isfinite(loss):
+                self._recent.append(loss)
+                self._total += loss
+                self._counted += 1
+            self._watch(loss, self._grad_norm)
+
+    def _watch(self, loss: float, grad_norm: float) -> None:
         scale = self._session.parts.loss_scale
-        if outcome.finite:
+        if math.isfinite(loss) and math.isfinite(grad_norm):
             self._failures_in_a_row = 0
+            return
+        self._skipped += 1
         # Overflow while the loss scale finds its level is how loss scaling works.
-        elif scale is None or scale.scale < 1 or not math.isfinite(outcome.loss):
+        if scale is None or scale.scale < 1 or not math.isfinite(loss):
             self._failures_in_a_row += 1
             warnings.warn("A step was skipped, since its loss or gradients are not finite.", stacklevel=2)
         if self._failures_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
@@ -77,14 +92,15 @@ class Tally:
 
     def take_logs(self) -> dict[str, float]:
         """What happened since the last call. A skipped step adds no loss, rather than a loss of 0."""
+        self.catch_up()
         logs = {"loss": statistics.fmean(self._recent)} if self._recent else {}
         if self._grad_norm is not None:
             logs["grad_norm"] = self._grad_norm
         self._recent, self._grad_norm, self.has_news = [], None, False
-        return {**logs, "learning_rate": self._learning_rate, **self.skipped()}
+        return {**logs, "learning_rate": self._learning_rate, **self.counts()}
 
-    def skipped(self) -> dict[str, float]:
-        return {"skipped_steps": self._skipped} if self._skipped else {}
+    def counts(self) -> dict[str, float]:
+        return {**({"skipped_steps": self._skipped} if self._skipped else {}), **self._compilations.logs()}
 
     @property
     def mean_loss(self) -> float:

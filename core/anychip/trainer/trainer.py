@@ -9,11 +9,12 @@ import torch
 import transformers
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from anychip.arguments.foreign import converted
 from anychip.checkpoints.files import untied
 from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
 from anychip.runtime import Runtime
-from anychip.runtime.placed_model import is_sharded
+from anychip.runtime.placed_model import host_state_dict, is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
 from anychip.trainer.binding import portable_copy, replaced
 from anychip.trainer.checkpointing import Resume, find_resume
@@ -55,7 +56,11 @@ class Trainer(StockTrainer):
         if runtime is not None and not isinstance(runtime, Runtime):
             raise SettingError(f"runtime= is {runtime!r}. Pass a Runtime, such as anychip.Runtime(backend='cpu').")
         args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
-        self._session = Session(self, args, runtime, passed_tokenizer=tokenizer is not None)
+        if not isinstance(args, transformers.TrainingArguments):
+            args = converted(args, TrainingArguments)
+        self._session = Session(
+            self, args, runtime, passed_tokenizer=tokenizer is not None, passed_optimizer=optimizers[0] is not None
+        )
         self._loop: TrainingLoop | None = None
         self._resume: Resume | None = None
         # The runtime shards, so the stock constructor must not prepare to.
@@ -77,6 +82,7 @@ class Trainer(StockTrainer):
             )
         # A signature does not say whether a model would use the count, so each piece gets the model's own mean.
         self.model_accepts_loss_kwargs = False
+        self.runtime.backend.seed(self._session.settings().seed)
 
     @property
     def runtime(self) -> Runtime:
@@ -156,8 +162,12 @@ class Trainer(StockTrainer):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write an ordinary model folder. If the model is sharded, every process must call this."""
         session, model = self._session, self._session.trainer.model
+        if not self._has_results:
+            return
         writes, sharded = session.parts.processes.rank == 0, is_sharded(model)
         state = session.placed().whole_state_dict(keep=writes) if sharded else None
+        if writes and not sharded and self.runtime.backend.capabilities.lazy:  # Its tensors have no memory to write.
+            state = host_state_dict(model)
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
@@ -167,6 +177,26 @@ class Trainer(StockTrainer):
             session.parts.groups.world.barrier()
         if session.settings().push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    @property
+    def _has_results(self) -> bool:
+        return self.runtime.backend.capabilities.real_results
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self._has_results:
+            super().log(logs, start_time)
+
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        if self._has_results:
+            super().log_metrics(split, metrics)
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        if self._has_results:
+            super().save_metrics(split, metrics, combined)
+
+    def save_state(self) -> None:
+        if self._has_results:
+            super().save_state()
 
     def store_flos(self) -> None:
         self.state.total_flos += sum(self._session.parts.groups.data.all_gather_object(self.current_flos))

@@ -82,6 +82,7 @@ class TrainingArguments(_WithOlderKeywords):
             "deepspeed": None,
             "fsdp": None,
         }
+        hidden["tf32"] = None
         if "half_precision_backend" not in REMOVED:
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
         with self._without_device(), replaced(self, **hidden):

@@ -14,7 +14,7 @@ from torch.utils.data import SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import TrainOutput
 
-from anychip.batching import length, map_tensors
+from anychip.batching import length, to_device
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
@@ -46,7 +46,7 @@ class StockTrainer(transformers.Trainer):
         self._session.place_early(model)
 
     def _prepare_input(self, data: Any) -> Any:
-        return map_tensors(self._session.parts.backend.move, data)
+        return to_device(data, self._session.parts.backend)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         """Counts in this process alone, so that each piece's loss is its own mean."""
@@ -92,8 +92,8 @@ class Private:
     def prepare_inputs(self, batch: Any) -> Any:
         return self._trainer._prepare_inputs(batch)
 
-    def items_in(self, batch: Any) -> Any:
-        return self._trainer._get_num_items_in_batch([batch], self._trainer.accelerator.device)
+    def items_in(self, batch: Any, device: torch.device | None = None) -> Any:
+        return self._trainer._get_num_items_in_batch([batch], device or self._trainer.accelerator.device)
 
     def learning_rate(self) -> float:
         return float(self._trainer._get_learning_rate())

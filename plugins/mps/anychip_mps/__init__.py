@@ -1,9 +1,46 @@
-"""The argument names of Apple's GPUs. This release has no MPS backend, so asking for one is refused."""
+"""The backend for the GPU in Apple silicon. It offers no collectives, so several processes are refused."""
 
-from anychip import hookimpl
-from anychip.contracts import ArgumentSpec
+from dataclasses import dataclass
+
+from anychip import hookimpl, portable
+from anychip.contracts import ArgumentSpec, Backend, BackendSpec, PrecisionOffer
+from anychip_mps.probe import probe
+
+NAME = "mps"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MpsOptions:
+    #: Pad lengths to a multiple of this, since each new shape stays in a cache. 1 turns that off.
+    length_multiple: int = 16
+    #: Clear the caches after a step that leaves more than this share of the recommended memory in use.
+    clear_cache_above: float = 0.8
+
+
+@hookimpl
+def anychip_backends() -> list[BackendSpec]:
+    return [
+        BackendSpec(
+            name=NAME,
+            priority=20,
+            probe=probe,
+            create="anychip_mps.backend:MpsBackend",
+            options=MpsOptions,
+            # Without it an operator that MPS lacks raises. torch reads it once, while it is imported.
+            environment={"PYTORCH_ENABLE_MPS_FALLBACK": "1"},
+        )
+    ]
+
+
+@hookimpl
+def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
+    if backend.name != NAME:
+        return []
+    from anychip_mps.backend import half_precision_support
+
+    return [portable.autocast_offer(name, *half_precision_support(name)) for name in ("bf16", "fp16")]
 
 
 @hookimpl
 def anychip_arguments() -> list[ArgumentSpec]:
-    return [ArgumentSpec(name="use_mps_device", meaning=lambda wanted: {"backend": "mps"} if wanted else {})]
+    return [ArgumentSpec(name="use_mps_device", meaning=lambda wanted: {"backend": NAME} if wanted else {})]

@@ -1,0 +1,115 @@
+"""Pads batches of text to a few shapes, for a device on which each new shape is costly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from anychip.batching.tensors import map_tensors, row_count
+from anychip.contracts import Capabilities
+
+_IGNORED = -100
+_LABELS = ("labels", "shift_labels")
+_SHORTEST, _DOUBLING_ENDS = 32, 512
+
+
+@dataclass(frozen=True)
+class Padded:
+    batch: Any
+    #: What it had before: its rows if there are more now, and each length by the one that it became.
+    rows: tuple[int, int] | None
+    lengths: dict[int, int]
+    classes: int | None
+
+    def trim(self, outputs: Any) -> Any:
+        """Take the padding off what was computed from the batch."""
+
+        def trim(tensor: torch.Tensor) -> torch.Tensor:
+            if self.rows and tensor.ndim and len(tensor) == self.rows[1]:
+                tensor = tensor[: self.rows[0]]
+            # A row's scores may be as many as the padded tokens.
+            along_tokens = tensor.ndim > 2 or (tensor.ndim == 2 and tensor.shape[1] != self.classes)
+            return tensor[:, : self.lengths.get(tensor.shape[1])] if along_tokens else tensor
+
+        return map_tensors(trim, outputs) if self.rows or self.lengths else outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding:
+    """Lengths grow on the right, with masked tokens. Rows are repeated, with their labels ignored."""
+
+    #: Pad every batch to this many rows.
+    rows: int | None = None
+    #: Pad lengths to a multiple of this, or with 0 to a power of two.
+    multiple: int = 1
+    longest: int | None = None
+    token: int = 0
+    has_decoder: bool = False
+    classes: int | None = None
+
+    @classmethod
+    def wanted_by(cls, capabilities: Capabilities, config: Any, rows: int) -> "Padding":
+        return cls(
+            rows=rows if capabilities.static_shapes else None,
+            multiple=0 if capabilities.static_shapes else capabilities.length_multiple,
+            longest=getattr(config, "max_position_embeddings", None),
+            token=getattr(config, "pad_token_id", None) or 0,
+            has_decoder=getattr(config, "is_encoder_decoder", False),
+            classes=getattr(config, "num_labels", None),
+        )
+
+    def only(self, *, rows: bool, lengths: bool) -> "Padding":
+        return replace(self, rows=self.rows if rows else None, multiple=self.multiple if lengths else 1)
+
+    def __bool__(self) -> bool:
+        return self.rows is not None or self.multiple != 1
+
+    def bucket(self, length: int) -> int:
+        multiple = self.multiple or _DOUBLING_ENDS
+        bucket = -(-length // multiple) * multiple
+        if self.multiple == 0 and length < _DOUBLING_ENDS:
+            bucket = max(_SHORTEST, 1 << (length - 1).bit_length())
+        return max(length, min(bucket, self.longest or bucket))
+
+    def apply(self, batch: Any) -> Padded:
+        if not self or not isinstance(batch, Mapping):
+            return Padded(batch, None, {}, None)
+        padded, lengths = dict(batch), {}
+        for names in self._sequences(batch):
+            length = batch[names[0]].shape[1]
+            bucket = self.bucket(length)
+            lengths[bucket] = max(length, lengths.get(bucket, 0))
+            for name in names:
+                filler = _IGNORED if name in _LABELS else self.token if name.endswith("input_ids") else 0
+                padded[name] = functional.pad(batch[name], (0, bucket - length), value=filler)
+        rows = row_count(batch)
+        if self.rows is None or rows >= self.rows or not self._can_ignore_rows(batch):
+            return Padded(padded, None, lengths, self.classes)
+        for name, value in padded.items():
+            if isinstance(value, torch.Tensor) and value.ndim and len(value) == rows:
+                padded[name] = value[torch.arange(self.rows) % rows]
+                if name in _LABELS:
+                    padded[name][rows:] = _IGNORED
+        return Padded(padded, (rows, self.rows), lengths, self.classes)
+
+    def _sequences(self, batch: Mapping[str, Any]) -> list[list[str]]:
+        """The columns that run along the input and, where there is a decoder, along its target."""
+        tables = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim == 2}
+        target = [name for name in tables if self.has_decoder and (name in _LABELS or name.startswith("decoder_"))]
+        if "attention_mask" not in tables or "input_ids" not in tables:
+            return [target] if target else []
+        source = [
+            name
+            for name, value in tables.items()
+            if name not in target
+            and value.shape == tables["input_ids"].shape
+            and not (name in _LABELS and value.is_floating_point())
+        ]
+        return [source, target] if target else [source]
+
+    @staticmethod
+    def _can_ignore_rows(batch: Mapping[str, Any]) -> bool:
+        labels = batch.get("labels")
+        return labels is None or (isinstance(labels, torch.Tensor) and not labels.is_floating_point())

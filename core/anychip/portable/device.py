@@ -1,0 +1,26 @@
+"""A backend over one of torch's device modules, such as `torch.cuda`."""
+
+from importlib import import_module
+from typing import Any
+
+from anychip.contracts import Backend
+
+
+class DeviceModuleBackend(Backend):
+    """Takes the generator's state from the module that torch has for the device's type."""
+
+    #: Parts of the messages with which the device says that it is full.
+    out_of_memory_texts: tuple[str, ...] = ()
+
+    @property
+    def module(self) -> Any:
+        return getattr(import_module("torch"), self.device.type)
+
+    def rng_state(self) -> Any:
+        return self.module.get_rng_state(self.device)
+
+    def set_rng_state(self, state: Any) -> None:
+        self.module.set_rng_state(state, self.device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError) and any(text in str(error) for text in self.out_of_memory_texts)

@@ -1,0 +1,65 @@
+"""The backend for NVIDIA's GPUs and, through ROCm builds of torch, AMD's."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from anychip import hookimpl, portable
+from anychip.contracts import (
+    ArgumentSpec,
+    Backend,
+    BackendSpec,
+    CollectivesOffer,
+    ModelParallelOffer,
+    PrecisionOffer,
+    Zero1Offer,
+)
+from anychip_cuda.probe import probe
+
+NAME = "cuda"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaOptions:
+    #: Let fp32 products round their inputs to 10 bits, which is faster from Ampere on.
+    tf32: bool = False
+    #: The GPU to use, among the visible ones. By default, the process's local rank.
+    device_index: int | None = None
+
+
+@hookimpl
+def anychip_backends() -> list[BackendSpec]:
+    create = "anychip_cuda.backend:CudaBackend"
+    return [BackendSpec(name=NAME, priority=30, probe=probe, create=create, options=CudaOptions)]
+
+
+@hookimpl
+def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
+    if backend.name != NAME:
+        return []
+    from anychip_cuda.backend import half_precision_support
+
+    return [portable.autocast_offer(name, *half_precision_support(name, backend.device)) for name in ("bf16", "fp16")]
+
+
+@hookimpl
+def anychip_collectives(backend: Backend) -> list[CollectivesOffer]:
+    if backend.name != NAME:
+        return []
+    # Windows has no NCCL. Elsewhere gloo is there for whoever asks for it.
+    nccl = [] if sys.platform == "win32" else [portable.collectives_offer("nccl", bind_device=True)]
+    return [*nccl, replace(portable.collectives_offer("gloo"), priority=-1)]
+
+
+@hookimpl
+def anychip_model_parallel(backend: Backend) -> list[ModelParallelOffer]:
+    return [portable.model_parallel_offer()] if backend.name == NAME else []
+
+
+@hookimpl
+def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
+    return [portable.zero_1_offer()] if backend.name == NAME else []
+
+
+@hookimpl
+def anychip_arguments() -> list[ArgumentSpec]:
+    return [ArgumentSpec(name="tf32", meaning=lambda wanted: {"backend_options": {"tf32": True}} if wanted else {})]

@@ -1,0 +1,105 @@
+"""The backends for AWS Trainium, on either of its software stacks, and for any other XLA device."""
+
+import os
+from typing import Any
+
+from anychip import AnychipError, hookimpl, portable
+from anychip.contracts import (
+    ArgumentSpec,
+    Backend,
+    BackendSpec,
+    Collectives,
+    CollectivesOffer,
+    Context,
+    ModelParallelOffer,
+    PrecisionOffer,
+    Zero1Offer,
+)
+from anychip_neuron import machine
+from anychip_neuron.options import NeuronOptions, XlaOptions
+
+NAMES = ("neuron", "xla")
+
+
+@hookimpl
+def anychip_backends() -> list[BackendSpec]:
+    native = machine.installed_stack() == "native"
+    # Importing torch_xla fills in CPU or NEURON by itself, so neither is the user's word.
+    has_own_device = os.environ.get("PJRT_DEVICE", "CPU").upper() not in ("", "CPU", "NEURON")
+    return [
+        BackendSpec(
+            name="neuron",
+            priority=40,
+            probe=machine.probe_neuron,
+            create="anychip_neuron.native:NativeBackend" if native else "anychip_neuron.xla:NeuronXlaBackend",
+            device_type="neuron" if native else "xla",
+            options=NeuronOptions,
+            environment={} if native else {"PJRT_DEVICE": "NEURON"},
+        ),
+        BackendSpec(
+            name="xla",
+            priority=25 if has_own_device else -10,
+            probe=machine.probe_xla,
+            create="anychip_neuron.xla:XlaBackend",
+            options=XlaOptions,
+        ),
+    ]
+
+
+def _on_xla(backend: Backend) -> bool:
+    return backend.device.type == "xla"
+
+
+@hookimpl
+def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
+    if backend.name not in NAMES:
+        return []
+    if not _on_xla(backend):
+        return [portable.autocast_offer(name, "native", "Trainium computes in it") for name in ("bf16", "fp16")]
+    from anychip_neuron.xla import on_host
+
+    return [
+        portable.autocast_offer("bf16", "emulated", "this is XLA's CPU device")
+        if on_host()
+        else portable.autocast_offer("bf16", "native", "the device computes in it"),
+        portable.autocast_offer("fp16", "unsupported", "torch-xla has no fp16 autocast for it"),
+    ]
+
+
+def _xla_collectives(context: Context) -> Collectives:
+    from anychip_neuron.xla_collectives import join_processes
+
+    return join_processes(context)
+
+
+@hookimpl
+def anychip_collectives(backend: Backend) -> list[CollectivesOffer]:
+    if backend.name not in NAMES:
+        return []
+    if _on_xla(backend):
+        return [CollectivesOffer(name="xla", create=_xla_collectives)]
+    return [portable.collectives_offer("neuron", exact_integers=False)]
+
+
+@hookimpl
+def anychip_model_parallel(backend: Backend) -> list[ModelParallelOffer]:
+    if backend.name not in NAMES:
+        return []
+    return [portable.tensor_parallel_offer() if _on_xla(backend) else portable.model_parallel_offer()]
+
+
+@hookimpl
+def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
+    return [portable.zero_1_offer()] if backend.name in NAMES else []
+
+
+@hookimpl
+def anychip_arguments() -> list[ArgumentSpec]:
+    """optimum-neuron keeps its parallelism in `mp_plugin` up to 0.1, and in `trn_config` after."""
+    return [ArgumentSpec(name=name, meaning=_parallelism, type=str) for name in ("mp_plugin", "trn_config")]
+
+
+def _parallelism(config: Any) -> dict[str, Any]:
+    if (stages := getattr(config, "pipeline_parallel_size", 1)) > 1:
+        raise AnychipError(f"pipeline_parallel_size={stages} is not supported by anychip. Use tensor_parallel_size.")
+    return {"tensor_parallel_size": getattr(config, "tensor_parallel_size", 1)}

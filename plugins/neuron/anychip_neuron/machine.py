@@ -1,0 +1,111 @@
+"""What Neuron hardware and software this machine has. It reads local files only, and imports no torch."""
+
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from anychip import AnychipError
+from anychip.contracts import Availability, BackendContext
+
+ROOT = Path("/")
+_INDEX = "--extra-index-url https://pip.repos.neuron.amazonaws.com"
+_INSTALL = {
+    "native": f'pip install "torch-neuronx==2.14.*" "neuronx-cc==2.*" "nki>=0.6" {_INDEX}',
+    "xla": f"pip install torch-neuronx==2.9.0.2.13.26312 neuronx-cc==2.24.8799.0 {_INDEX}",
+}
+# For each instance: its logical cores, and how many XLA workers its links allow on one host, where that is known.
+_INSTANCES = {
+    "trn1.2xlarge": (2, (1, 2)),
+    "trn1.32xlarge": (32, (1, 2, 8, 32)),
+    "trn1n.32xlarge": (32, (1, 2, 8, 32)),
+    "trn2.48xlarge": (64, (1, 4, 16, 64)),
+    "trn2u.48xlarge": (64, (1, 4, 16, 64)),
+}
+
+
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def installed_stack() -> Literal["native", "xla", "placeholder"] | None:
+    """Both stacks are called torch-neuronx. The XLA one ends with torch 2.9."""
+    if (version := version_of("torch-neuronx")) is None:
+        return None
+    numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    return "placeholder" if numbers <= (1, 0) else "xla" if numbers <= (2, 9) else "native"
+
+
+def _chips() -> int:
+    return len(list(ROOT.glob("dev/neuron[0-9]*")))
+
+
+def _instance() -> str:
+    try:
+        return (ROOT / "sys/devices/virtual/dmi/id/product_name").read_text().strip()
+    except OSError:
+        return ""
+
+
+def probe_neuron() -> Availability:
+    chips, instance, stack = _chips(), _instance(), installed_stack()
+    first_generation = instance.startswith(("trn1", "inf2"))
+    install = _INSTALL["xla" if first_generation else "native"]
+    placeholder = f"The installed torch-neuronx is the default index's placeholder. Replace it with: {install}"
+    if not chips:
+        rented = instance.startswith(("trn", "inf2"))
+        advice = "Install the driver, aws-neuronx-dkms." if rented else "It needs an AWS Trainium instance."
+        reason = f"There is no /dev/neuron0. {advice}" + (f" {placeholder}" if stack == "placeholder" else "")
+        return Availability(False, reason, hardware_found=rented)
+    if stack in ("placeholder", None):
+        reason = placeholder if stack else f"torch-neuronx is not installed. Install it with: {install}"
+        return Availability(False, reason, hardware_found=True)
+    if stack == "native" and first_generation:
+        reason = f"The native stack does not run on {instance}. Install the XLA one with: {install}"
+        return Availability(False, reason, hardware_found=True)
+    return Availability(True, f"Found {chips} Neuron chip{'s' * (chips > 1)}, and the {stack} stack.")
+
+
+def probe_xla() -> Availability:
+    if version_of("torch-xla") is None:
+        return Availability(False, 'torch-xla is not installed. Install the "xla" extra.')
+    device = os.environ.get("PJRT_DEVICE")
+    return Availability(True, f"PJRT_DEVICE is {device}." if device else "torch-xla will pick the PJRT_DEVICE.")
+
+
+def _cores() -> int | None:
+    """The logical cores that this job may use."""
+    if visible := os.environ.get("NEURON_RT_VISIBLE_CORES"):
+        spans = [[int(end) for end in span.split("-")] for span in visible.split(",")]
+        return sum(span[-1] - span[0] + 1 for span in spans)
+    if (instance := _instance()) in _INSTANCES:
+        unpaired = instance.startswith("trn2") and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
+        return _INSTANCES[instance][0] * (2 if unpaired else 1)
+    counts = [int(file.read_text()) for file in ROOT.glob("sys/devices/virtual/neuron_device/neuron*/core_count")]
+    return sum(counts) or None
+
+
+def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool) -> None:
+    """Once the runtime has started, it has narrowed the visible cores to this process's own."""
+    workers, instance = context.processes.local_size, _instance()
+    legal = _INSTANCES[instance][1] if on_xla and instance in _INSTANCES else None
+    if legal and workers not in legal and os.environ.get("NEURON_LOGICAL_NC_CONFIG") != "1":
+        raise AnychipError(
+            f"{workers} processes run on this {instance}, whose links allow {', '.join(map(str, legal))}. "
+            "Give torchrun --nproc-per-node one of those."
+        )
+    if legal and instance.startswith("trn1") and context.request.tensor_parallel_size == 4:
+        raise AnychipError(f"Four neighbouring cores of {instance} form no ring. Use a tensor_parallel_size of 2 or 8.")
+    if runtime_started or (cores := _cores()) is None:
+        return
+    must_match = on_xla and workers > 1 and "NEURON_RT_VISIBLE_CORES" in os.environ
+    if workers > cores or (must_match and workers != cores):
+        raise AnychipError(
+            f"{workers} processes run on this machine, but {cores} Neuron cores are visible. Start one process for "
+            "each, or change NEURON_RT_VISIBLE_CORES."
+        )
+    context.plan.record("cores", f"{workers} of {cores}", "one for each process; torchrun starts more processes")

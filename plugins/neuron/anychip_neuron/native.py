@@ -1,0 +1,59 @@
+"""Trainium on the native stack, where it is an eager torch device called "neuron"."""
+
+import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from anychip import AnychipError, portable
+from anychip.contracts import BackendContext, Capabilities
+from anychip_neuron import machine
+from anychip_neuron.options import configure
+
+OUT_OF_MEMORY = ("NRT_RESOURCE", "Failed to allocate", "NCC_EOOM001", "NCC_EOOM002", "NCC_EVRF009", "NCC_EXSP001")
+
+
+class NativeBackend(portable.DeviceModuleBackend):
+    out_of_memory_texts = OUT_OF_MEMORY
+
+    def __init__(self, context: BackendContext) -> None:
+        self._context = context
+        configure(context, "TORCH_NEURONX_NEFF_CACHE_DIR")
+        import_module("torch_neuronx")  # torch has done so itself, unless its autoloading is off.
+        capabilities = Capabilities(
+            float64=False,
+            static_shapes=context.options.pad_shapes,
+            real_results=os.environ.get("TORCH_NEURONX_COMPILE_ONLY") != "1",
+        )
+        # Nothing may touch the device yet: the process group must exist first, and it picks the core.
+        super().__init__(context, torch.device("neuron"), capabilities)
+        machine.check_layout(context, on_xla=False, runtime_started=torch.distributed.is_initialized())
+
+    def activate(self) -> None:
+        self.device = torch.device("neuron", self.module.current_device())
+        started = self.module.is_initialized()
+        self.module.init()
+        if not started:  # A seed that was given before the runtime started is lost.
+            self.seed(torch.initial_seed())
+        self._context.plan.record("attention", "plain operations", "the fused kernel's dropout has had wrong gradients")
+
+    def seed(self, seed: int) -> None:
+        self.module.manual_seed_all(seed)
+
+    def running(self, model: torch.nn.Module) -> AbstractContextManager[object]:
+        modules = list(model.modules())
+        recomputes = any(vars(module).get("gradient_checkpointing") for module in modules)
+        if recomputes and any(isinstance(module, torch.nn.Dropout) and module.p for module in modules):
+            raise AnychipError(
+                "On native Neuron, activation checkpointing with dropout has been reported to give wrong gradients. "
+                "Turn one of them off."
+            )
+        return portable.plain_attention()
+
+    def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
+        # transformers fills in "inductor" where it does not know the device.
+        compiler = "neuron" if options["backend"] == "inductor" else options["backend"]
+        return super().compile(module, {**options, "backend": compiler, "dynamic": False})

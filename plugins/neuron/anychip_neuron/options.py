@@ -1,0 +1,48 @@
+"""The `backend_options` of the two backends, and the variables that Neuron's become."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from anychip.contracts import BackendContext
+
+
+@dataclass(frozen=True, kw_only=True)
+class XlaOptions:
+    #: Pad lengths and last batches to a few shapes. Turn it off if the batches already have one.
+    pad_shapes: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuronOptions(XlaOptions):
+    #: Added to `NEURON_CC_FLAGS`.
+    compiler_flags: str = ""
+    #: Where compiled graphs are kept: a folder or, on the XLA stack, an s3:// address. By default the SDK decides.
+    cache_dir: str | None = None
+    #: Round at random, which lets weights that are held in bf16 learn from small updates.
+    stochastic_rounding: bool = False
+    #: Physical cores in each logical one. By default the SDK decides.
+    logical_core_size: Literal[1, 2] | None = None
+
+
+def configure(context: BackendContext, cache_variable: str) -> None:
+    """Set what the compiler and the runtime read when they start, keeping what the user has set."""
+    options: NeuronOptions = context.options
+    flags = os.environ.get("NEURON_CC_FLAGS", "")
+    if options.compiler_flags not in flags:
+        flags += f" {options.compiler_flags}"
+    if options.logical_core_size:
+        os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(options.logical_core_size)
+    # Older compilers cast fp32 products to bf16 unasked. The core size must be the runtime's.
+    defaults = {"auto-cast": "none", "logical-nc-config": os.environ.get("NEURON_LOGICAL_NC_CONFIG")}
+    for flag, value in defaults.items():
+        if value and not re.search(rf"--{flag}[= ]", flags):
+            flags += f" --{flag}={value}"
+    os.environ["NEURON_CC_FLAGS"] = flags.strip()
+    if options.cache_dir:
+        os.environ[cache_variable] = options.cache_dir
+    if options.stochastic_rounding:
+        os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = "1"
+    context.plan.record("compiler flags", flags.strip(), "NEURON_CC_FLAGS, backend_options, and no silent casts")
+    context.plan.record("compile cache", os.environ.get(cache_variable, "the SDK's default"), cache_variable)

@@ -1,0 +1,94 @@
+"""Lazy XLA devices: whichever PJRT device is set, and Trainium on its XLA stack."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch_xla
+from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+
+from anychip import AnychipError
+from anychip.contracts import Backend, BackendContext, Capabilities
+from anychip_neuron import machine
+from anychip_neuron.native import OUT_OF_MEMORY
+from anychip_neuron.options import configure
+
+_MASK_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
+_TRACING_TESTS = ("is_torchdynamo_compiling", "is_tracing")
+
+
+def on_host() -> bool:
+    return bool(torch_xla.runtime.device_type() == "CPU")
+
+
+class XlaBackend(Backend):
+    def __init__(self, context: BackendContext) -> None:
+        self._context = context
+        capabilities = Capabilities(
+            lazy=True,
+            float64=on_host(),
+            static_shapes=context.options.pad_shapes,
+            real_results=os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1",
+        )
+        # Asking for the real device would start the runtime, before the processes have divided the cores.
+        super().__init__(context, torch.device("xla"), capabilities)
+
+    def activate(self) -> None:
+        self.device = torch_xla.device()
+        self._context.plan.record("PJRT device", torch_xla.runtime.device_type(), "from PJRT_DEVICE")
+
+    def place(self, model: torch.nn.Module) -> None:
+        # Moving makes new parameters even when they are there already, which an optimizer would not know.
+        if any(tensor.device != self.device for tensor in (*model.parameters(), *model.buffers())):
+            super().place(model)
+
+    @contextmanager
+    def running(self, model: torch.nn.Module) -> Iterator[None]:
+        """Unless it is being traced, transformers reads each mask on the host, which cuts a step's graph in two."""
+        modules = [vars(import_module(name)) for name in _MASK_MODULES]
+        originals = [(module, name, module[name]) for module in modules for name in _TRACING_TESTS if name in module]
+        try:
+            for module, name, _ in originals:
+                module[name] = lambda *_: True
+            yield
+        finally:
+            for module, name, original in originals:
+                module[name] = original
+
+    def end_step(self) -> None:
+        torch_xla.sync()
+
+    def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
+        self._context.plan.record("torch_compile", "by XLA", "which compiles every step already")
+        return module
+
+    def compilations(self) -> int:
+        samples = metrics.metric_data("CompileTime")
+        return int(samples[0]) if samples else 0
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return any(text in str(error) for text in ("RESOURCE_EXHAUSTED", "Not enough Neuron memory", *OUT_OF_MEMORY))
+
+    def seed(self, seed: int) -> None:
+        torch_xla.manual_seed(seed)
+
+    def rng_state(self) -> int:
+        return int(xla_model.get_rng_state())
+
+    def set_rng_state(self, state: int) -> None:
+        xla_model.set_rng_state(state)
+
+
+class NeuronXlaBackend(XlaBackend):
+    def __init__(self, context: BackendContext) -> None:
+        if (device := torch_xla.runtime.device_type()) != "NEURON":
+            raise AnychipError(
+                f"The neuron backend needs PJRT_DEVICE=NEURON, and it is {device}. Unset it, or use the xla backend."
+            )
+        configure(context, "NEURON_COMPILE_CACHE_URL")
+        machine.check_layout(context, on_xla=True, runtime_started=torch.distributed.is_initialized())
+        super().__init__(context)

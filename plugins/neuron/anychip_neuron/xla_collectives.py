@@ -1,0 +1,95 @@
+"""Collectives for XLA devices, one process for each.
+
+XLA has no working barrier or average, and on Trainium it reduces integers as floats. So only floating-point tensors
+on the device use its collectives; everything else goes over gloo. XLA's CPU device has no collectives between
+processes at all, and there its tensors are staged through gloo too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from importlib import import_module
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+import torch_xla
+from torch_xla.core import xla_model
+
+from anychip import portable
+from anychip.contracts import Collectives, Context, Reduction
+from anychip_neuron.xla import on_host
+
+T = TypeVar("T")
+
+
+class XlaCollectives(Collectives):
+    def __init__(self, host: Collectives, mesh: list[list[int]], own: list[int], staged: bool) -> None:
+        """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this process's."""
+        self._host, self._mesh, self._own, self._staged = host, mesh, own, staged
+        self.rank, self.size = host.rank, host.size
+
+    def _by_host(self, tensor: torch.Tensor) -> bool:
+        return self._staged or tensor.device.type != "xla" or not tensor.is_floating_point()
+
+    def _reduced(self, tensor: torch.Tensor, op: Reduction) -> torch.Tensor:
+        """The one place where a tensor leaves the device."""
+        if self._by_host(tensor):
+            return self._host.all_reduce(_on_host(tensor), op).to(tensor.device)
+        kind, scale = ("sum", 1 / self.size) if op == "mean" else (op, 1.0)
+        return torch.as_tensor(xla_model.all_reduce(kind, tensor, scale=scale, groups=self._mesh, pin_layout=False))
+
+    @torch.no_grad()
+    def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
+        return tensor.copy_(self._reduced(tensor, op))
+
+    @torch.no_grad()
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
+        if tensor.device.type != "xla" or not tensor.is_floating_point():
+            return tensor.copy_(self._host.broadcast(_on_host(tensor), source))
+        # Which process sends is data, so that all run the same graph. A product would spread others' NaN.
+        sends = torch.tensor([self.rank == source]).to(tensor.device)[0]
+        return tensor.copy_(self._reduced(torch.where(sends, tensor, 0), "sum"))
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """By the host, since sizes that vary would compile again and again."""
+        return self._host.all_gather(_on_host(tensor)).to(tensor.device)
+
+    def all_gather_object(self, value: T) -> list[T]:
+        return self._host.all_gather_object(value)
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        return self._host.broadcast_object(value, source)
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return self._host.sum_numbers(numbers)
+
+    def barrier(self) -> None:
+        torch_xla.sync(wait=True)
+        self._host.barrier()
+
+    def split(self, members: Sequence[Sequence[int]]) -> Collectives:
+        mesh = [[group[rank] for rank in ranks] for group in self._mesh for ranks in members]
+        own = next(group for group in mesh if self._own[self.rank] in group)
+        return XlaCollectives(self._host.split(members), mesh, own, self._staged)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type == "xla":
+        torch_xla.sync()  # Else what leads to the tensor would be computed for it, and again for the step.
+    return tensor.detach().cpu()
+
+
+def join_processes(context: Context) -> XlaCollectives:
+    staged = on_host()
+    if not staged and not dist.is_initialized():
+        import_module("torch_xla.distributed.xla_backend")  # Registers the "xla" process group.
+        dist.init_process_group("xla", init_method="xla://", timeout=timedelta(seconds=context.request.timeout_seconds))
+    host = portable.collectives_offer("gloo").create(context)
+    if staged:
+        context.plan.record("collectives", "gloo", "XLA's CPU device has none, so tensors are staged through the host")
+    else:
+        context.plan.record("collectives", "xla", "with gloo for objects, integers and barriers")
+    ranks = list(range(host.size))
+    return XlaCollectives(host, [ranks], ranks, staged)
