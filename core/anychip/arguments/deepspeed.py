@@ -41,12 +41,14 @@ def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     """Our settings for it. Under "deepspeed_repeats" are its values that the arguments must agree with."""
     values: dict[str, Any] = {}
     for key, section in config.items():
+        if key in ("zero_optimization", "tensor_parallel", *_HALF_PRECISIONS) and not isinstance(section, Mapping):
+            raise SettingError(f'DeepSpeed\'s {key!r} is {section!r}. Give an object, such as {{"stage": 1}}.')
         if key == "zero_optimization":
             values.update(_zero_values(section))
         elif key in _HALF_PRECISIONS:
-            values.update({"precision": _HALF_PRECISIONS[key]} if section.get("enabled") is True else {})
+            values.update(_precision_values(key, section))
         elif key == "tensor_parallel":
-            values["tensor_parallel_size"] = section.get("autotp_size", 1)
+            values["tensor_parallel_size"] = section.get("autotp_size") or section.get("tp", {}).get("tp_size", 1)
         elif key in _REPEATS_ARGUMENTS:
             values.setdefault("deepspeed_repeats", {}).update(_fixed_values(key, section))
         elif key not in _ONLY_REPORTS and not (isinstance(section, Mapping) and section.get("enabled") is False):
@@ -54,10 +56,19 @@ def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _precision_values(key: str, section: Mapping[str, Any]) -> dict[str, str]:
+    if section.get("loss_scale"):
+        raise refuse(f"DeepSpeed's fixed {key}.loss_scale", "Set it to 0: the scale is always dynamic.")
+    return {"precision": _HALF_PRECISIONS[key]} if str(section.get("enabled")).lower() == "true" else {}
+
+
 def _zero_values(section: Mapping[str, Any]) -> Mapping[str, Any]:
     for key, value in section.items():
         if "offload" in key and (value.get("device", "none") != "none" if isinstance(value, Mapping) else value):
             raise refuse(f"DeepSpeed's {key}", NO_OFFLOAD)
+        hybrid = key in ("mics_shard_size", "zero_hpz_partition_size") and value > 1
+        if hybrid or (key.startswith("zero_quantized") and value):
+            raise refuse(f"DeepSpeed's {key}", "Remove it: weights are sharded over all processes, and sent whole.")
     if (stage := section.get("stage", 0)) not in _STAGES:
         raise SettingError(f"DeepSpeed's ZeRO stage is {stage!r}. Give 0, 1, 2 or 3.")
     return _STAGES[stage]

@@ -11,6 +11,7 @@ from anychip.arguments.deepspeed import deepspeed_values, read_config
 from anychip.arguments.request import KEYWORDS, keyword_choices
 from anychip.arguments.sharding import fsdp_values, parallelism_values, sharded_ddp_values, words
 from anychip.contracts import ArgumentSpec, Request
+from anychip.errors import AnychipError, SettingError, describe
 
 # For each argument that the loop cannot honour: the values at which it asks for nothing, and the alternative.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -41,7 +42,7 @@ def argument_choices(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> Cho
 
     for vendor in vendor_arguments:
         if (value := getattr(args, vendor.name, None)) is not None:
-            choose(vendor.name, **vendor.meaning(value))
+            choose(vendor.name, **_meaning(vendor, value))
     if overrides_device(args):
         choose("device", device_type=torch.device(args.device).type)
     for name in ("bf16", "fp16"):
@@ -54,6 +55,18 @@ def argument_choices(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> Cho
     for argument, values in _existing_sharding(args).items():
         choose(argument, **values)
     return choices
+
+
+def _meaning(vendor: ArgumentSpec, value: Any) -> dict[str, Any]:
+    try:
+        return dict(vendor.meaning(value))
+    except AnychipError:
+        raise
+    except Exception as error:
+        raise SettingError(
+            f"The plugin that reads the argument {vendor.name} failed on {value!r} ({describe(error)}). "
+            "Correct the value, or upgrade the plugin."
+        ) from error
 
 
 def _own_field(args: Any, name: str) -> Any:

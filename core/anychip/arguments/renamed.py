@@ -26,12 +26,17 @@ class Removed:
     meaning: Callable[[Any], Mapping[str, Any] | str]
 
 
+def _default(name: str) -> Any:
+    field = _UPSTREAM[name]
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
 def _becomes(successor: str, kind: type) -> Removed:
     return Removed(kind, lambda value: {successor: value})
 
 
 def _switches(successor: str, setting: object) -> Removed:
-    return Removed(bool, lambda on: {successor: setting} if on else {})
+    return Removed(bool, lambda on: {successor: setting if on else _default(successor)})
 
 
 def _unneeded(kind: type, why: str) -> Removed:
@@ -94,9 +99,10 @@ def translate(args: Any) -> dict[str, tuple[Any, str]]:
 
 def _set_successors(args: Any, name: str, successors: Mapping[str, Any], replace: bool) -> str:
     for successor, value in successors.items():
-        current, field = getattr(args, successor), _UPSTREAM[successor]
-        untouched = not current or current == field.default
+        current = getattr(args, successor)
+        # A fraction in warmup_steps is an earlier ratio.
+        untouched = not current or current == _default(successor) or (name == "warmup_ratio" and current < 1)
         if not (untouched or replace or current == value):
             return f"overruled by {successor}, which is set too"
         setattr(args, successor, value)
-    return f"translated to {', '.join(successors)}" if successors else "not needed: it is off"
+    return f"translated to {', '.join(successors)}"

@@ -2,7 +2,7 @@
 
 from anychip.batching.layout import StepLayout, chunks
 from anychip.batching.loader import Share, SharedLoader, any_batch, own_or_spare
-from anychip.batching.steps import Step, Steps, length
+from anychip.batching.steps import Step, Steps, is_stored, length
 from anychip.batching.tensors import leaves, map_tensors, row_count, same_values, to_device
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Steps",
     "any_batch",
     "chunks",
+    "is_stored",
     "leaves",
     "length",
     "map_tensors",

@@ -6,10 +6,11 @@ from itertools import islice, tee
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset
 
 from anychip.batching.layout import StepLayout, chunks
-from anychip.batching.steps import Collate, Step, Steps, length, loader_like
+from anychip.batching.steps import Collate, Step, Steps, is_stored, length, loader_like
+from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import DataError
 
@@ -28,6 +29,15 @@ class EpochSeededSampler(RandomSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self._shuffler.manual_seed(self._seed + epoch)
+
+
+def _some_rows(dataset: Any) -> Any:
+    """What tells one split or shuffle from another, where reading it runs none of the user's code."""
+    if isinstance(dataset, Subset):
+        return list(dataset.indices[:64])
+    if not is_stored(dataset):
+        return None
+    return [map_tensors(torch.clone, dataset[index]) for index in range(0, len(dataset), len(dataset) // 8 + 1)]
 
 
 class _Feed:
@@ -66,14 +76,20 @@ class IndexedSteps(Steps):
             Step([next(batches) for _ in pieces], [len(piece) for piece in pieces], rows) for pieces, rows in schedule
         )
 
+    def _require_same_data(self) -> None:
+        dataset = self.loader.dataset
+        first, *others = self.group.all_gather_object((length(dataset), _some_rows(dataset)))
+        for rank, theirs in enumerate(others, start=1):
+            if not same_values(first, theirs):
+                raise DataError(
+                    f"Ranks 0 and {rank} have different data sets, of {first[0]} and {theirs[0]} rows, so rows would "
+                    "be lost and repeated. Give every process the whole set, and seed any split or shuffle in it."
+                )
+
     def _schedule(self, skip_rows: int) -> Iterator[Scheduled]:
         order = self._batches.sampler if self._by_rows else self._batches
         if self.group.size > 1:
-            if len(set(sizes := self.group.all_gather_object(length(self.loader.dataset)))) > 1:
-                raise DataError(
-                    f"The processes have data sets of different sizes, {sizes}. Give each the whole set: "
-                    "anychip shares the rows out itself."
-                )
+            self._require_same_data()
             # A sampler may draw from a generator that has drifted apart between the processes.
             order = self.group.broadcast_object(list(order))
         if self._by_rows:

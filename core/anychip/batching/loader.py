@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,9 +28,11 @@ class Share:
     weight: float = 1.0
     #: It only keeps this process in step with the others, and its rows do not count.
     spare: bool = False
+    #: A loader has ended in which the processes' parts were uneven, so a batch kept from it has lost its weight.
+    stale: bool = False
 
     def set(self, weight: float = 1.0, spare: bool = False) -> None:
-        self.weight, self.spare = weight, spare
+        self.weight, self.spare, self.stale = weight, spare, False
 
 
 def any_batch(own: list[Any], group: Collectives) -> Any:
@@ -108,7 +111,7 @@ class SharedLoader:
         pin = loader.pin_memory and self._backend.capabilities.pinned_memory
         if not isinstance(loader.dataset, IterableDataset):
             return IndexedSteps(loader, layout, group, collate, pin)
-        if group.size == 1 and loader.num_workers and layout.step_rows % layout.piece_rows == 0:
+        if group.size == 1 and loader.num_workers and layout.step_rows == layout.piece_rows:
             # Nothing has to be pooled, so the workers can collate.
             batching = {"batch_size": layout.piece_rows, "drop_last": layout.drop_last}
             return PrebatchedSteps(loader_like(loader, collate_fn=collate, pin_memory=pin, **batching), layout, group)
@@ -123,6 +126,9 @@ class SharedLoader:
                 f"The DistributedSampler deals rows to {sampler.num_replicas} processes, but "
                 f"{self._groups.data.size} see different rows. Remove it: anychip shares the rows out itself."
             )
+        if repeated := max(0, sampler.total_size - len(self._loader.dataset)):
+            message = f"The DistributedSampler repeats {repeated} rows. Remove it, and anychip uses each row once."
+            warnings.warn(message, stacklevel=2)
         return True
 
     def in_step(self, step: Step) -> Step:
@@ -147,12 +153,15 @@ class SharedLoader:
     def __iter__(self) -> Iterator[Any]:
         group = self._groups.data
         epoch, self._epoch = self._epoch, self._epoch + 1
+        uneven = False
         try:
             for step in map(self.in_step, self.steps(self.layout).epoch(epoch)):
+                uneven = uneven or step.rows % group.size != 0
                 self._share.set(sum(step.piece_rows) * group.size / step.rows, spare=not step.pieces)
                 yield to_device(own_or_spare(step.pieces, group), self._backend)
         finally:
             self._share.set()
+            self._share.stale = uneven
 
 
 def _shuffles_plainly(loader: Any) -> bool:

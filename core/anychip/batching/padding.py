@@ -76,7 +76,8 @@ class Padding:
     def apply(self, batch: Any) -> Padded:
         if not self or not isinstance(batch, Mapping):
             return Padded(batch, None, {}, None)
-        padded, lengths = dict(batch), {}
+        padded = dict(batch)
+        lengths: dict[int, int] = {}
         for names in self._sequences(batch):
             length = batch[names[0]].shape[1]
             bucket = self.bucket(length)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from anychip.batching.layout import StepLayout
 from anychip.contracts import Collectives
@@ -62,6 +62,13 @@ def length(container: Any) -> int | None:
         return len(container) if isinstance(container, Sized) else None
     except TypeError:  # A loader over a stream has __len__ whether the stream does or not.
         return None
+
+
+def is_stored(dataset: Any) -> bool:
+    """Whether its rows are plain stored data: a list, tensors, or a `datasets.Dataset` without a transform."""
+    if hasattr(dataset, "select_columns") and isinstance(getattr(dataset, "format", None), dict):
+        return bool(dataset.format["type"] != "custom")
+    return type(dataset) in (list, TensorDataset)
 
 
 def loader_like(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:

@@ -1,5 +1,6 @@
 """Steps over a stream. The processes pool its rows, so a step is the same set however they arrive."""
 
+import warnings
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -27,7 +28,8 @@ class StreamedSteps(Steps):
     ) -> None:
         super().__init__(loader, layout, group)
         self._collate = collate
-        self._reader = loader_like(loader, batch_size=layout.piece_rows, collate_fn=list, pin_memory=False)
+        # Workers take turns by whole steps, the one unit that no layout changes.
+        self._reader = loader_like(loader, batch_size=layout.step_rows, collate_fn=list, pin_memory=False)
         #: Whether each process has its own part of the data, or all have the whole. `None` until rows tell.
         self.split = False if group.size == 1 else split
 
@@ -71,6 +73,13 @@ class StreamedSteps(Steps):
         first = _detached(islice(rows, self.layout.step_rows))
         everyone = self.group.all_gather_object(first)
         self.split = not all(same_values(everyone[0], theirs) for theirs in everyone[1:])
+        if self.split and getattr(self.loader.dataset, "_distributed", None) is None:
+            warnings.warn(
+                "The processes' streams begin differently, so each is taken as its own part of the data. If each is "
+                "the whole, shuffled or augmented without a seed, every row is used once by each process: seed it, "
+                "or set accelerator_config={'dispatch_batches': True}.",
+                stacklevel=2,
+            )
         return chain(first, rows)
 
     def _pooled(self, rows: Iterator[Any]) -> Iterator[Any]:

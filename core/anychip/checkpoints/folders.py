@@ -21,7 +21,7 @@ def staging_path(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def _discard(folder: Path, replacement: Path | None = None) -> None:
+def discard(folder: Path, replacement: Path | None = None) -> None:
     """Renames before deleting, so that a half-deleted folder is never taken for a checkpoint."""
     outgoing = folder.with_name(f".{folder.name}.replaced")
     if folder.exists():
@@ -47,7 +47,7 @@ def staged(folder: Path, contents: Mapping[str, Any]) -> Iterator[Path]:
         for path in (*files, staging / MANIFEST):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        _discard(folder, replacement=staging)
+        discard(folder, replacement=staging)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(
             f"Cannot write the checkpoint {folder} ({describe(error)}). Earlier checkpoints are untouched. "
@@ -93,13 +93,13 @@ def numbered(run_folder: Path) -> list[Path]:
 
 def rotate(run_folder: Path, run: str, limit: int, protected: set[Path]) -> None:
     """Delete this run's oldest checkpoints until `limit` are left. Those of other runs are not touched."""
-    own = [folder for folder in numbered(run_folder) if _run_of(folder) == run]
+    own = [folder for folder in numbered(run_folder) if run_of(folder) == run]
     kept = {path.resolve() for path in protected}
     for folder in [folder for folder in own if folder.resolve() not in kept][: max(0, len(own) - limit)]:
-        _discard(folder)
+        discard(folder)
 
 
-def _run_of(folder: Path) -> str | None:
+def run_of(folder: Path) -> str | None:
     try:
         return (read_manifest(folder) or {}).get("run")
     except CheckpointError:

@@ -54,7 +54,8 @@ def _best_precision(rivals: list[Offered[PrecisionOffer]]) -> PrecisionOffer:
 
 
 def _automatic_precision(by_name: dict[str, list[Offered[PrecisionOffer]]]) -> str:
-    offers = [_best_precision(rivals) for rivals in by_name.values()]
+    with_native = [rivals for rivals in by_name.values() if any(found.offer.support == "native" for found in rivals)]
+    offers = [_best_precision(rivals) for rivals in with_native]
     ranks = {offer.name: offer.auto_rank for offer in offers if offer.support == "native" and offer.auto_rank > 0}
     winners = [name for name, rank in ranks.items() if rank == max(ranks.values())]
     if len(winners) > 1:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import keyword
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Generic, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, Generic, TypeVar
 import pluggy
 
 from anychip import hookspecs
+from anychip.contracts import ArgumentSpec, BackendSpec
 from anychip.errors import BackendError, describe
 
 T = TypeVar("T")
@@ -121,13 +123,24 @@ class Registry:
         return list(self._manager.subset_hook_caller(hook, without)(**arguments))
 
 
+def _validate(offer: Any) -> None:
+    if not isinstance(offer.name, str) or not isinstance(getattr(offer, "priority", 0), int):
+        raise TypeError("an offer's name must be a string, and its priority an integer")
+    if isinstance(offer, ArgumentSpec) and (not offer.name.isidentifier() or keyword.iskeyword(offer.name)):
+        raise TypeError(f"the argument's name {offer.name!r} is not an identifier")
+    if isinstance(offer, BackendSpec):
+        if not all(isinstance(text, str) for item in offer.environment.items() for text in item):
+            raise TypeError("a backend's environment must map strings to strings")
+        if offer.options is not None and not is_dataclass(offer.options):
+            raise TypeError("a backend's options must be a data class")
+
+
 def _offers_in(answer: Any, kind: type[T]) -> list[T]:
     offers = [answer] if isinstance(answer, kind) else list(answer)
     for offer in offers:
         if not isinstance(offer, kind):
             raise TypeError(f"it returned {offer!r}, which is not a {kind.__name__}")
-        if not isinstance(getattr(offer, "name", None), str) or not isinstance(getattr(offer, "priority", 0), int):
-            raise TypeError("an offer's name must be a string, and its priority an integer")
+        _validate(offer)
     return offers
 
 

@@ -3,6 +3,16 @@
 from anychip.parity.detection import find_weighting
 from anychip.parity.measuring import gradient_sketch, repeatable
 from anychip.parity.padding import harmless_padding
+from anychip.parity.samples import LabelRules, pooled
 from anychip.parity.weighting import Weighting, unlabelled
 
-__all__ = ["Weighting", "find_weighting", "gradient_sketch", "harmless_padding", "repeatable", "unlabelled"]
+__all__ = [
+    "LabelRules",
+    "Weighting",
+    "find_weighting",
+    "gradient_sketch",
+    "harmless_padding",
+    "pooled",
+    "repeatable",
+    "unlabelled",
+]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anychip.batching import map_tensors, row_count
-from anychip.parity.samples import Sample, samples
+from anychip.parity.samples import LabelRules, Sample, samples
 from anychip.parity.weighting import Weighting, candidates
 
 logger = logging.getLogger(__name__)
@@ -25,14 +25,14 @@ def tolerance(half_precision: bool) -> float:
 
 
 def find_weighting(
-    measure: Measure, batch: Any, label_names: Sequence[str], *, stock_loss: bool, half_precision: bool
+    measure: Measure, batch: Any, label_names: Sequence[str], rules: LabelRules, *, half_precision: bool
 ) -> Weighting:
     """The weighting under which two pieces of `batch` give the whole, or else the closest.
 
-    `measure` gives a batch's loss, or gradients, as a vector. `stock_loss`: the loss is transformers' own.
+    `measure` gives a batch's loss, or gradients, as a vector.
     """
     choices = candidates(batch, label_names)
-    for sample in samples(batch, choices[0].column, stock_loss):
+    for sample in samples(batch, choices[0].column, rules):
         try:
             errors = _errors(measure, sample, choices)
         except Exception:

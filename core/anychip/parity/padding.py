@@ -9,14 +9,14 @@ import torch
 from anychip.batching import row_count
 from anychip.batching.padding import Padded, Padding
 from anychip.parity.detection import Measure, tolerance
-from anychip.parity.samples import samples
+from anychip.parity.samples import LabelRules, samples
 
 logger = logging.getLogger(__name__)
 
 
 def harmless_padding(measure: Measure, batch: Any, wanted: Padding, *, half_precision: bool) -> Padding | None:
     """The part of the wanted padding that does not change what `measure` gives, or `None` if it cannot be tried."""
-    for sample in samples(batch, None, stock_loss=False):
+    for sample in samples(batch, None, LabelRules()):
         rows = row_count(sample.whole)
         plain = _measured(measure, Padding().apply(sample.whole))
         if plain is None or not plain.isfinite().all():

@@ -1,10 +1,11 @@
 """Makes from a real batch a small one whose two pieces tell the possible weightings apart."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from anychip.batching import row_count
 from anychip.parity.weighting import IGNORED
@@ -21,7 +22,40 @@ class Sample:
     pieces: tuple[Batch, Batch]
 
 
-def samples(batch: Any, column: str | None, stock_loss: bool) -> Iterator[Sample]:
+@dataclass(frozen=True)
+class LabelRules:
+    """What may safely be written into a sample's labels. On some devices, a label that a loss cannot index with
+    ends the process.
+    """
+
+    #: The model is transformers' own, where -100 means "ignore".
+    knows_ignored: bool = False
+    classes: int = 0
+
+
+def pooled(batches: Sequence[Any]) -> Any:
+    """The first rows of several batches as one, since a single piece may hold too few. `None` for no batches."""
+    pool, *others = list(batches) or [None]
+    for batch in others:
+        if not isinstance(pool, Mapping) or row_count(pool) >= _MOST_ROWS:
+            break
+        if pool.keys() == batch.keys() and all(_can_join(pool[name], batch[name]) for name in pool):
+            pool = {name: _join(name, pool[name], batch[name]) for name in pool}
+    return pool
+
+
+def _can_join(first: Any, second: Any) -> bool:
+    tensors = isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)
+    return tensors and first.ndim == second.ndim > 0 and first.shape[2:] == second.shape[2:]
+
+
+def _join(name: str, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.shape[1:] == second.shape[1:]:
+        return torch.cat([first, second])
+    return pad_sequence([*first, *second], batch_first=True, padding_value=IGNORED if "labels" in name else 0)
+
+
+def samples(batch: Any, column: str | None, rules: LabelRules) -> Iterator[Sample]:
     """Samples to try in turn, each closer to the real batch than the one before."""
     if not isinstance(batch, Mapping):
         return
@@ -30,9 +64,14 @@ def samples(batch: Any, column: str | None, stock_loss: bool) -> Iterator[Sample
     cut = len(chosen) // 2
     few = _take(batch, chosen, rows)
     versions = [short, few] if (short := _shortened(few)) else [few]
-    if column and _may_ignore_labels(batch, column, stock_loss):
+    if column and _may_ignore_labels(batch, column, rules.knows_ignored):
         label = batch[column][batch[column] != IGNORED][0]
         versions = [_unevenly_labelled(version, column, label, cut) for version in versions] + [few]
+    elif column and few[column].ndim == 1 and rules.classes > 1:
+        # Each piece has classes that the other lacks, or class weights would go unnoticed.
+        labels = torch.tensor([0] * cut + [1 + row % (rules.classes - 1) for row in range(len(chosen) - cut)])
+        labels = torch.where(few[column] == IGNORED, IGNORED, labels).to(few[column].dtype)
+        versions = [{**version, column: labels} for version in versions]
     for whole in versions:
         halves = (range(cut), range(cut, len(chosen)))
         first, second = (_take(whole, list(half), len(chosen)) for half in halves)
@@ -72,12 +111,11 @@ def _shortened(batch: Batch) -> Batch | None:
     return {**batch, **{name: batch[name][:, start : start + _MOST_TOKENS].contiguous() for name in along}}
 
 
-def _may_ignore_labels(batch: Mapping[str, Any], column: str, stock_loss: bool) -> bool:
-    """A loss that does not know -100 would index with it, which on some devices ends the process."""
+def _may_ignore_labels(batch: Mapping[str, Any], column: str, known: bool) -> bool:
     labels, ids = batch[column], batch.get("input_ids")
     predicts_input = isinstance(ids, torch.Tensor) and torch.equal(ids, labels)
     ignored = labels.eq(IGNORED)
-    return labels.ndim == 2 and not ignored.all() and (stock_loss or predicts_input or bool(ignored.any()))
+    return labels.ndim == 2 and not ignored.all() and (known or predicts_input or bool(ignored.any()))
 
 
 def _unevenly_labelled(batch: Batch, column: str, label: torch.Tensor, cut: int) -> Batch:

@@ -8,12 +8,13 @@ import torch
 
 IGNORED = -100
 
-Unit = Literal["labels", "next tokens", "rows", "tokens", "sum"]
+Unit = Literal["labels", "next tokens", "rows", "tokens", "later tokens", "sum"]
 _MEANINGS = {
     "labels": "a mean over labels",
     "next tokens": "a mean over predicted tokens",
     "rows": "a mean over rows",
     "tokens": "a mean over unpadded tokens",
+    "later tokens": "a mean over unpadded tokens after the first",
     "sum": "a sum",
 }
 
@@ -29,13 +30,12 @@ class Weighting:
     exact: bool | None = None
 
     def count(self, batch: Any, rows: int) -> int:
-        column = "attention_mask" if self.unit == "tokens" else self.column
+        column = "attention_mask" if self.unit in ("tokens", "later tokens") else self.column
         values = batch.get(column) if isinstance(batch, Mapping) else None
         if self.unit in ("rows", "sum") or not isinstance(values, torch.Tensor):
             return rows
-        if self.unit == "tokens":
-            return int(values.count_nonzero())
-        return int((values[..., 1:] if self.unit == "next tokens" else values).ne(IGNORED).sum())
+        counted = values[..., 1:] if self.unit in ("next tokens", "later tokens") else values
+        return int(counted.ne(0 if column == "attention_mask" else IGNORED).sum())
 
     def share(self, count: int, total: int) -> float:
         return 1.0 if self.unit == "sum" else count / total
@@ -68,5 +68,5 @@ def candidates(batch: Any, label_names: Sequence[str]) -> list[Weighting]:
     units: list[Unit] = [] if labels is None else ["labels", "next tokens"] if labels.ndim > 1 else ["labels"]
     units.append("rows")
     if isinstance(batch, Mapping) and isinstance(batch.get("attention_mask"), torch.Tensor):
-        units.append("tokens")
+        units += ["tokens", "later tokens"]
     return [Weighting(unit, column) for unit in (*units, "sum")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -147,7 +147,8 @@ class _Ddp(DataParallel):
         )
 
     def no_sync(self) -> AbstractContextManager[object]:
-        return self._ddp.no_sync()
+        # DDP cannot accumulate in a static graph.
+        return nullcontext() if self._ddp.static_graph else self._ddp.no_sync()
 
 
 def join_processes(context: Context, transport: str, bind_device: bool, exact_integers: bool) -> TorchCollectives:

@@ -2,25 +2,94 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
+from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.utils._pytree import tree_leaves
+
+from anychip.contracts import Collectives
+from anychip.errors import SettingError
 
 
-def shard_blocks(model: nn.Module, mesh: DeviceMesh) -> int:
-    """Shard the model in place. Returns the number of blocks, beside what is left in the root."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    # A weight that is shared with the outside stays with the root, which keeps it one weight.
-    blocks = [block for block in _blocks(model) if all(uses[weight] == 1 for weight in block.parameters())]
-    for module in (*blocks, model):
-        original = type(module)
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        # transformers goes by class names, to shift labels and to write `architectures`.
-        type(module).__name__ = original.__name__
-    if hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")
-    return len(blocks)
+class FullShard:
+    """FSDP2 takes it that every process uses the same weights, and mixes up gradients if not. This makes it so."""
+
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, group: Collectives) -> None:
+        self._group = group
+        self._used: set[str] = set()
+        self._watched: set[torch.Tensor] = set()
+        self._calls: list[int] = []
+        self._gathered: dict[int, list[torch.Tensor]] = {}
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        # A weight that is shared with the outside stays with the root, which keeps it one weight.
+        self.blocks = [block for block in _blocks(model) if all(uses[weight] == 1 for weight in block.parameters())]
+        left = {weight: name for name, weight in model.named_parameters()}
+        units = [
+            (unit, {left.pop(weight): weight for weight in unit.parameters() if weight in left})
+            for unit in (*self.blocks, model)
+        ]
+        for _, weights in units:
+            _check(weights)
+        for number, (unit, weights) in enumerate(units):
+            original = type(unit)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+            # transformers goes by class names, to shift labels and to write `architectures`.
+            type(unit).__name__ = original.__name__
+            unit.register_forward_pre_hook(partial(self._before_forward, model, number, list(weights)))
+            unit.register_forward_hook(partial(self._after_forward, number))
+        if hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+
+    def _before_forward(self, model: nn.Module, number: int, names: list[str], *_: object) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self._calls.append(number)
+        weights = {name: weight for name in names if (weight := model.get_parameter(name)).requires_grad}
+        self._gathered[number] = list(weights.values())
+        for name, weight in weights.items():
+            if weight not in self._watched:
+                self._watched.add(weight)
+                weight.register_hook(partial(self._note_use, name))
+
+    def _note_use(self, name: str, gradient: torch.Tensor) -> None:
+        self._used.add(name)
+
+    def _after_forward(self, number: int, unit: nn.Module, inputs: object, output: Any) -> None:
+        def give_all_a_gradient(_: object) -> None:
+            for weight in self._gathered[number]:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+
+        if outputs := [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]:
+            register_multi_grad_hook(outputs, give_all_a_gradient, mode="any")
+
+    def finish_gradients(self, model: nn.Module) -> None:
+        reports = self._group.all_gather_object((self._calls, self._used))
+        self._calls, self._used = [], set()
+        if any(calls != reports[0][0] for calls, _ in reports):
+            raise SettingError(
+                "The processes ran different blocks of the model, as layer drop or a head for each task does, and "
+                "fully_shard needs them to run the same. No weight has changed in this step. Use zero_1=True."
+            )
+        for name, weight in model.named_parameters():
+            if not any(name in used for _, used in reports):
+                weight.grad = None
+
+
+def _check(weights: dict[str, nn.Parameter]) -> None:
+    trained = {weight.dtype: name for name, weight in weights.items() if weight.requires_grad}
+    if len(trained) > 1:
+        examples = " and ".join(f"{name!r} in {dtype}" for dtype, name in trained.items())
+        raise SettingError(f"fully_shard cannot train {examples} together. Cast the trained weights to one type.")
+    for name, weight in weights.items():
+        if weight.ndim == 0:
+            raise SettingError(
+                f"fully_shard cannot cut the scalar {name!r}. Give it the shape (1,), or use zero_1=True."
+            )
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

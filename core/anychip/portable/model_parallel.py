@@ -42,8 +42,10 @@ class DTensorModelParallel(TensorParallel):
         if groups.tensor.size > 1:
             self._cut_layers(model, cut)
         if self.averages_gradients:
-            blocks = full_shard.shard_blocks(model, mesh["data"])
-            context.plan.record("sharded blocks", blocks, "each is gathered on its own; the rest as one")
+            self._full_shard = full_shard.FullShard(model, mesh["data"], groups.data)
+            context.plan.record(
+                "sharded blocks", len(self._full_shard.blocks), "each is gathered on its own; the rest as one"
+            )
         else:
             context.backend.place(model)
 
@@ -68,6 +70,11 @@ class DTensorModelParallel(TensorParallel):
             whole = whole.full_tensor()
         whole = self._arranged(name, whole)
         return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+    def finish_gradients(self, model: nn.Module) -> None:
+        if self.averages_gradients:
+            self._full_shard.finish_gradients(model)
+        super().finish_gradients(model)
 
     def release(self, model: nn.Module) -> None:
         full_shard.reshard(model)

@@ -1,5 +1,6 @@
 """Tensor parallel on plain tensors: each process keeps its slice of a layer, and needs only `all_reduce`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,6 +36,10 @@ class _SumBackward(torch.autograd.Function):
         return context.group.all_reduce(gradient.clone()), None
 
 
+_sum_forward: Callable[[torch.Tensor, Collectives], torch.Tensor] = _SumForward.apply
+_sum_backward: Callable[[torch.Tensor, Collectives], torch.Tensor] = _SumBackward.apply
+
+
 class SlicedLinear(nn.Linear):
     def __init__(self, whole: nn.Linear, style: str, group: Collectives) -> None:
         super().__init__(whole.in_features, whole.out_features, bias=False, device="meta")
@@ -50,16 +55,16 @@ class SlicedLinear(nn.Linear):
         group = self._group
         if not self._by_columns:
             if self._style == "rowwise_split_input":
-                input = _own_part(_SumBackward.apply(input, group), -1, group)
-            joined: torch.Tensor = _SumForward.apply(functional.linear(input, self.weight), group)
+                input = _own_part(_sum_backward(input, group), -1, group)
+            joined = _sum_forward(functional.linear(input, self.weight), group)
             return joined if self.bias is None else joined + self.bias.to(joined.dtype)
-        output = functional.linear(_SumBackward.apply(input, group), self.weight, self.bias)
+        output = functional.linear(_sum_backward(input, group), self.weight, self.bias)
         if self._style != "colwise_gather_output":
             return output
         share, extra = divmod(self.out_features, group.size)
         before = group.rank * share + min(group.rank, extra)
         in_place = functional.pad(output, (before, self.out_features - before - output.shape[-1]))
-        return _SumForward.apply(in_place, group)  # type: ignore[no-any-return]
+        return _sum_forward(in_place, group)
 
 
 def _own_part(whole: torch.Tensor, dimension: int, group: Collectives) -> torch.Tensor:

@@ -105,7 +105,8 @@ class TensorParallel(ModelParallel):
 
 
 def _count_own_heads(module: nn.Module, size: int) -> None:
-    for attribute in _HEAD_ATTRIBUTES:
+    # Older attention code reshapes its output by the hidden size.
+    for attribute in (*_HEAD_ATTRIBUTES, *(["hidden_size"] if "num_heads" in vars(module) else [])):
         if isinstance(count := vars(module).get(attribute), int):
             setattr(module, attribute, count // size)
 

@@ -94,8 +94,13 @@ def _can_apply(model: nn.Module, name: str, style: str, tied: set[nn.Parameter])
     except AttributeError:
         return False
     if style == SUMMED:
-        return True
+        return _is_for_any_head(module)
     return style in LINEAR_STYLES and features(module) is not None and tied.isdisjoint(module.parameters())
+
+
+def _is_for_any_head(module: nn.Module) -> bool:
+    """A norm with a row of weights for each head would have to be cut with the heads."""
+    return features(module) is not None or all(weight.ndim < 2 for weight in module.parameters())
 
 
 def _tied_parameters(model: nn.Module) -> set[nn.Parameter]:
@@ -136,7 +141,8 @@ def _declared_plan(model: nn.Module) -> TensorPlan:
     for block in {_block_of(name, styles) for name, style in styles.items() if style in _PARTNERS} - {None}:
         inside = {name: style for name, style in styles.items() if name.startswith(f"{block}.")}
         children = dict(model.get_submodule(str(block)).named_children())
-        norms = {f"{block}.{name}": SUMMED for name in _PER_HEAD_NORMS if name in children}
+        shared = [name for name in _PER_HEAD_NORMS if name in children and _is_for_any_head(children[name])]
+        norms = {f"{block}.{name}": SUMMED for name in shared}
         # Any other weight may act on the cut activations, where each process would see part of its gradient.
         covered = tuple(f"{name}." for name in (*inside, *norms))
         weights = dict(model.get_submodule(str(block)).named_parameters(prefix=str(block)))

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,16 @@ def _value(where: str, row: dict[str, Any], column: str) -> str:
     if not isinstance(value, str) or not value.strip():
         found = "nothing" if value is None or isinstance(value, str) else f"a {type(value).__name__}"
         raise DataError(f"{where} has {found} in the column {column!r}. Give it a value, or remove the row.")
+    if re.search("[\ud800-\udfff]", value):
+        raise DataError(f"{where} has half of a Unicode pair in the column {column!r}. Remove the broken \\u escape.")
     return value
+
+
+def _quotes_are_text(text: str) -> bool:
+    """Most tab-separated files do not quote. In one that does, a quoted value ends with its quote."""
+    lines = [line.split("\t") for line in text.split("\n") if line.strip()]
+    unclosed = any(cell.startswith('"') and not cell.endswith('"') for cells in lines for cell in cells)
+    return unclosed and len(set(map(len, lines))) == 1
 
 
 def _delimited(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
@@ -73,7 +83,9 @@ def _delimited(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
         return sum(_simplified(column) in names for column in columns), len(names)
 
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_FIELD))
-    reader = csv.reader(io.StringIO(text), delimiter=max(_DELIMITERS, key=fit), strict=True, skipinitialspace=True)
+    delimiter = max(_DELIMITERS, key=fit)
+    quote = None if delimiter == "\t" and _quotes_are_text(text) else '"'
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, quotechar=quote, strict=True, skipinitialspace=True)
     header: list[str] = []
     try:
         for cells in reader:
@@ -111,7 +123,7 @@ def _json(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
 
 def _parse(path: Path, text: str, first_line: int) -> Any:
     try:
-        return json.loads(text, parse_int=str, parse_float=str)
+        return json.loads(text, parse_int=str, parse_float=lambda number: re.sub(r"\.0+$", "", number))
     except json.JSONDecodeError as error:
         raise DataError(
             f"{path}, line {first_line + error.lineno - 1}, is not valid JSON: {error.msg}. "

@@ -1,6 +1,7 @@
 """Fine-tunes a text classifier on labelled rows from a file."""
 
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Eval
 
 from anychip.errors import DataError, SettingError, describe
 from anychip.recipes.job import Job
+from anychip.recipes.runs import ClearEarlierRun, check_output_folder, explaining_set_up
 from anychip.recipes.tables import read_columns
 from anychip.trainer import Trainer, TrainingArguments
 
@@ -27,18 +29,25 @@ def classify_text(job: Job, args: TrainingArguments) -> dict[str, float]:
     set_seed(args.seed)
     with args.main_process_first():
         tokenizer, model = _load(job.model, labels)
-    trainer = Trainer(
-        model=model,
-        args=args,
-        train_dataset=_encode(train_rows, tokenizer, model, job.train_file),
-        eval_dataset=_encode(eval_rows, tokenizer, model, job.eval_file) if job.eval_file else None,
-        processing_class=tokenizer,
-        compute_metrics=accuracy_and_f1,
-    )
-    metrics = trainer.train().metrics
+    train_set = _encode(train_rows, tokenizer, model, job.train_file)
+    eval_set = _encode(eval_rows, tokenizer, model, job.eval_file) if job.eval_file else None
+    with explaining_set_up() as watcher:
+        trainer = Trainer(
+            model=model,
+            args=args,
+            train_dataset=train_set,
+            eval_dataset=eval_set,
+            processing_class=tokenizer,
+            compute_metrics=accuracy_and_f1,
+            callbacks=[watcher, ClearEarlierRun()],
+        )
+        metrics = trainer.train().metrics
     trainer.save_model()
-    trainer.save_metrics("train", metrics)
-    trainer.save_state()
+    if watcher.stepped:
+        trainer.save_metrics("train", metrics)
+        trainer.save_state()
+    else:  # The run had finished already, and keeps its figures.
+        metrics = {}
     if eval_rows:
         scores = trainer.evaluate()
         trainer.save_metrics("eval", scores)
@@ -52,14 +61,13 @@ def _check_settings(job: Job, args: Any) -> None:
     best = args.metric_for_best_model
     if (best or "loss").removeprefix("eval_") not in ("loss", "accuracy", "f1"):
         raise SettingError(f"--metric-for-best-model is {best!r}. Use loss, accuracy or f1.")
-    folder = Path(args.output_dir)
-    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
-        raise SettingError(f"--output-dir {folder} is a file, or lies inside one. Name a folder.")
-    if folder.exists() and any(folder.iterdir()) and not (args.resume_from_checkpoint or args.overwrite_output_dir):
-        raise SettingError(
-            f"--output-dir {folder} is not empty. Choose another, continue its run with "
-            "--resume-from-checkpoint auto, or write over it with --overwrite-output-dir."
-        )
+    if args.batch_eval_metrics or not args.eval_do_concat_batches:
+        raise SettingError("F1 needs all predictions at once. Drop --batch-eval-metrics and --eval-do-concat-batches.")
+    if job.text_column == job.label_column:
+        raise SettingError(f"--text-column and --label-column are both {job.text_column!r}. Name two columns.")
+    if not 0 <= args.seed < 2**32:
+        raise SettingError(f"--seed is {args.seed}. Give a number from 0 to 4294967295.")
+    check_output_folder(args)
 
 
 def _read(job: Job, file: str) -> Rows:
@@ -76,6 +84,11 @@ def _label_names(job: Job, train_rows: Rows, eval_rows: Rows) -> list[str]:
         raise DataError(
             f"The column {job.label_column!r} of {job.train_file} has only the label {names[0]!r}. "
             "A classifier needs two or more; check --label-column."
+        )
+    counts = Counter(label for _, label in train_rows)
+    if len(train_rows) > 20 and (rare := [name for name in names if counts[name] == 1]):
+        warnings.warn(
+            f"{len(rare)} labels have one row in {job.train_file}, such as {rare[0]!r}. A slip?", stacklevel=2
         )
     if unseen := sorted({label for _, label in eval_rows} - set(names)):
         raise DataError(
@@ -97,11 +110,13 @@ def _load(name: str, labels: list[str]) -> tuple[Any, Any]:
             trust_remote_code=False,
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each file in a model folder has a reader with errors of its own.
         raise SettingError(
             f"Cannot load the model {name!r} ({describe(error).splitlines()[0]}). "
-            "Give --model a name on the Hugging Face Hub, or a folder that save_pretrained wrote."
+            "Give --model a name on the Hugging Face Hub, or a folder with a saved model and tokenizer."
         ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise SettingError(f"The model {name!r} has no tokenizer. Save one beside it, with tokenizer.save_pretrained.")
     if tokenizer.pad_token is None:  # Language models have none.
         tokenizer.pad_token = tokenizer.eos_token
     if getattr(model.config, "pad_token_id", None) is None:
@@ -111,6 +126,9 @@ def _load(name: str, labels: list[str]) -> tuple[Any, Any]:
 
 def _encode(rows: Rows, tokenizer: Any, model: Any, file: str) -> list[dict[str, Any]]:
     positions = getattr(model.config, "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (unused := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions begin after it.
+        positions -= unused + 1
     limit = min(tokenizer.model_max_length, positions if positions > 0 else 2**20)
     encoded = tokenizer([text for text, _ in rows], truncation=True, max_length=limit)
     if cut := sum(len(ids) == limit for ids in encoded["input_ids"]):

@@ -25,7 +25,7 @@ from anychip.contracts import (
     ShardingContext,
     Zero1,
 )
-from anychip.errors import SettingError
+from anychip.errors import BackendError, SettingError, describe
 from anychip.plan import Plan
 from anychip.portable.collectives import SingleProcess
 from anychip.runtime.loss_scale import LossScale
@@ -68,6 +68,11 @@ class Parts:
             self._full_precision = before
 
     def backward(self, loss: torch.Tensor, weight: float, **keywords: Any) -> None:
+        if self.new_model_parallel and hasattr(loss, "placements"):
+            raise SettingError(
+                "The loss reads a sharded weight outside the model's forward pass, and would see only this process's "
+                "part. Use weight_decay for a penalty on weights, or zero_1=True, which keeps them whole."
+            )
         if self.loss_scale and not self._full_precision:
             weight *= self.loss_scale.scale
         self.weighted(loss, weight).backward(**keywords)
@@ -129,7 +134,12 @@ def assemble(explicit: Choices) -> Parts:
         },
     )
     sharding = ShardingContext(**vars(context), groups=_arrange(world, request, choices, plan))
-    precision = offer.create(context)
+    try:
+        precision = offer.create(context)
+    except Exception as error:
+        raise BackendError(
+            f"The plugin that offers {offer.name!r} failed to set it up ({describe(error)}). Use another precision."
+        ) from error
     parts = Parts(
         explicit=explicit,
         choices=choices,
@@ -164,6 +174,8 @@ def _open_backend(choices: Choices, processes: Processes, plan: Plan) -> Backend
 
 def _arrange(world: Collectives, request: Request, choices: Choices, plan: Plan) -> Groups:
     tensor_size = request.tensor_parallel_size
+    if request.tensor_parallel_plan is not None and "tensor_parallel_size" not in choices:
+        raise SettingError("tensor_parallel_plan is given without tensor_parallel_size. Give the size too.")
     data_size, left_over = divmod(world.size, tensor_size)
     if left_over:
         raise SettingError(

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,11 +23,26 @@ _SHARDING = "_anychip_sharding"
 _SUCCESSOR = "_anychip_successor"
 
 
+@dataclass
+class _Passes:
+    """What has gone through the data-parallel wrapper in this step."""
+
+    accumulating: bool = False
+    averaged: bool = False
+
+
+def _note_pass(passes: _Passes, *_: object) -> None:
+    if torch.is_grad_enabled():
+        passes.averaged = not passes.accumulating
+
+
 class PlacedModel:
     def __init__(self, parts: Parts, model: nn.Module) -> None:
         self.model = model
         self._parts = parts
         self._data_parallel: DataParallel | None = None
+        self._wrapped: set[torch.Tensor] = set()
+        self._passes = _Passes()
         before = dict(model.named_parameters())
         self.sharding = self._place()
         for name, weight in model.named_parameters():
@@ -51,6 +67,8 @@ class PlacedModel:
         sharding = parts.new_model_parallel()
         sharding.shard(model)
         setattr(model, _SHARDING, (layout, sharding))
+        if hasattr(model, "save_pretrained"):
+            vars(model)["save_pretrained"] = partial(_save_only_whole, model.save_pretrained)
         return sharding
 
     def _start_from_equal_weights(self) -> None:
@@ -62,6 +80,9 @@ class PlacedModel:
         shapes = repr([(tuple(weight.shape), weight.dtype, weight.requires_grad) for weight in weights])
         digest = hashlib.sha256(shapes.encode()).hexdigest()[:8]
         require_agreement(world, {"the model": f"{sum(w.numel() for w in weights):,} parameters (shapes {digest})"})
+        if hasattr(config := getattr(self.model, "config", None), "to_dict"):
+            settings = config.to_dict().items()  # type: ignore[union-attr]
+            require_agreement(world, {f"config.{k}": repr(v) for k, v in settings if "_name_or_path" not in f"{k}{v}"})
         # Under `accelerate launch --use_fsdp`, only the first process loads the weights.
         for weight in weights:
             if weight.is_meta and world.rank > 0:
@@ -90,6 +111,9 @@ class PlacedModel:
         if parts.new_model_parallel is None and any(weight.requires_grad for weight in self.model.parameters()):
             _use_non_reentrant_checkpoints(self.model)
             self._data_parallel = group.data_parallel(self.model, options)
+        if self._data_parallel:
+            self._wrapped = {weight for weight in self.model.parameters() if weight.requires_grad}
+            self._data_parallel.module.register_forward_pre_hook(partial(_note_pass, self._passes))
         when = "during backward" if self._data_parallel else "after backward"
         parts.plan.record("gradient averaging", when, f"once a step, over {group.size} processes")
         return self._data_parallel.module if self._data_parallel else self.model
@@ -97,12 +121,24 @@ class PlacedModel:
     def stop_training(self) -> None:
         self._data_parallel = None
 
-    def no_sync(self) -> AbstractContextManager[object]:
-        return self._data_parallel.no_sync() if self._data_parallel else nullcontext()
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self._passes.accumulating = True
+        try:
+            with self._data_parallel.no_sync() if self._data_parallel else nullcontext():
+                yield
+        finally:
+            self._passes.accumulating = False
 
-    @property
-    def averages_gradients(self) -> bool:
-        return self._data_parallel is not None or self.sharding.averages_gradients
+    def take_averaged(self) -> set[torch.Tensor]:
+        """The weights whose gradients backward has averaged in this step.
+
+        The wrapper misses those that were unfrozen since it was made, and all if the loss called the bare model.
+        """
+        if self.sharding.averages_gradients:
+            return set(self.model.parameters())
+        averaged, self._passes.averaged = self._passes.averaged, False
+        return self._wrapped if averaged else set()
 
     def whole_state_dict(self, keep: bool) -> dict[str, Any]:
         """The state of the unsharded model, on the host. All processes call this; those that `keep` get it."""
@@ -134,6 +170,15 @@ def host_state_dict(
             whole = gather(name, value)
             wholes[id(value)] = whole.detach().cpu() if keep else None
     return {name: wholes.get(id(value), value) for name, value in state.items()} if keep else {}
+
+
+def _save_only_whole(save: Any, *args: Any, **keywords: Any) -> Any:
+    if keywords.get("state_dict") is None:
+        raise SettingError(
+            "This model is sharded, so save_pretrained would write only one process's part. Call "
+            "trainer.save_model(folder) or runtime.save(folder, model) in every process."
+        )
+    return save(*args, **keywords)
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -132,6 +132,12 @@ class Runtime:
         """
         share, group = self._parts.share, self._parts.groups.data
         weight = share.weight
+        if share.stale and items is None:
+            warnings.warn(
+                "backward() was called after the prepared loader had ended, so this process's share of the batch is "
+                "not known. Iterate over the loader itself, not over a list or cycle made from it.",
+                stacklevel=2,
+            )
         if items is not None and group.size > 1:
             counts = group.all_gather_object(0 if share.spare else int(items))
             weight = counts[group.rank] * group.size / max(sum(counts), 1)

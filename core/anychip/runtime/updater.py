@@ -10,6 +10,7 @@ from anychip.errors import SettingError
 from anychip.portable.buckets import in_buckets
 from anychip.runtime.parts import Parts
 from anychip.runtime.placed_model import PlacedModel
+from anychip.runtime.processes import require_agreement
 
 _WHOLE = ModelParallel()
 _NEED_WHOLE_WEIGHTS = ("Adafactor", "LBFGS", "Muon")
@@ -40,6 +41,13 @@ class Updater:
         }
         self._models = [placed for placed in models if placed in map(self._owners.get, self.optimized())]
         self._choose_kernels()
+        settings = {
+            f"the optimizer's {key} in group {number}": len(value) if key == "params" else repr(value)
+            for number, group in enumerate(optimizer.param_groups)
+            for key, value in group.items()
+            if key == "params" or isinstance(value, int | float | tuple)
+        }
+        require_agreement(parts.groups.world, settings)
         self.zero_1 = parts.new_zero_1() if parts.new_zero_1 else Zero1()
         self.zero_1.shard(optimizer, self._local)
 
@@ -80,14 +88,15 @@ class Updater:
     @torch.no_grad()
     def finish_gradients(self, parameters: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
         """Complete and clip the gradients. Returns their norm before clipping, the same in every process."""
-        self._average([p for p in parameters if not (p in self._owners and self._owners[p].averages_gradients)])
+        averaged = set().union(*(placed.take_averaged() for placed in self._models))
+        self._average([parameter for parameter in parameters if parameter not in averaged])
         for placed in self._models:
             placed.sharding.finish_gradients(placed.model)
         local = {p: self.sharding_of(p).local(p.grad) for p in parameters if p.grad is not None}
         if scale := self._parts.loss_scale:
             _multiply(list(local.values()), 1 / scale.scale)
         norm = self._global_norm(local)
-        if max_norm:
+        if max_norm is not None and max_norm > 0:
             _multiply(list(local.values()), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
         return norm
 

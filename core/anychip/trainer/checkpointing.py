@@ -1,6 +1,7 @@
 """The Trainer's checkpoints: which to resume, what goes into one, and what comes back out."""
 
 import dataclasses
+import json
 import uuid
 import warnings
 from contextlib import nullcontext
@@ -104,6 +105,7 @@ def restore(session: Session, resume: Resume, updater: Updater) -> RngState | No
         trainer.state = TrainerState.load_from_json(str(folder / TRAINER_STATE))
     except (ValueError, TypeError) as error:
         raise folders.damaged(folder / TRAINER_STATE, describe(error)) from error
+    _require_same_labels(trainer.model, folder)
     generators = None
     if resume.weights_only:
         warnings.warn(f"{folder} has only weights, so the optimizer starts afresh from them.", stacklevel=2)
@@ -114,6 +116,18 @@ def restore(session: Session, resume: Resume, updater: Updater) -> RngState | No
     _find_best_again(trainer.state, folder)
     session.plan.record("resume", f"step {trainer.state.global_step}", f"from {folder}")
     return generators
+
+
+def _require_same_labels(model: Any, folder: Path) -> None:
+    """The weights would fit, and mean something else."""
+    labels = list((getattr(getattr(model, "config", None), "id2label", None) or {}).values())
+    if labels and (folder / "config.json").exists():
+        saved = json.loads((folder / "config.json").read_text(encoding="utf-8")).get("id2label") or {}
+        if len(saved) == len(labels) and saved != {str(n): label for n, label in model.config.id2label.items()}:
+            raise CheckpointError(
+                f"The checkpoint {folder} has the labels {list(saved.values())[:5]}, and the model {labels[:5]}. "
+                "Give the same labels in the same order, or start a new run."
+            )
 
 
 def _find_best_again(state: Any, resumed: Path) -> None:
@@ -134,7 +148,7 @@ def write(session: Session, run: Run, updater: Updater, trial: Any) -> None:
     run_folder = session.private.run_folder(trial)
     folder = run_folder / f"checkpoint-{trainer.state.global_step}"
     trainer.store_flos()
-    _note_best(trainer.state, folder)
+    _note_best(trainer.state, folder, run)
     _note_callbacks(trainer)
     contents = {}
     if not settings.save_only_model:
@@ -161,9 +175,9 @@ def write(session: Session, run: Run, updater: Updater, trial: Any) -> None:
     world.barrier()
 
 
-def _note_best(state: Any, folder: Path) -> None:
+def _note_best(state: Any, folder: Path, run: Run) -> None:
     best = folder.with_name(f"checkpoint-{state.best_global_step}")
-    if state.best_global_step and (best == folder or best.is_dir()):
+    if state.best_global_step and (best == folder or folders.run_of(best) == run.id):
         state.best_model_checkpoint = str(best)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-from anychip.batching import chunks, length
+from anychip.batching import chunks, is_stored, length
 from anychip.errors import DataError
 from anychip.parity.weighting import IGNORED
 
@@ -53,7 +53,7 @@ class LabelCheck:
     @classmethod
     def for_model(cls, model: Any, label_names: Sequence[str], stock_loss: bool) -> "LabelCheck":
         config = getattr(model, "config", None)
-        name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+        name = type(model).__name__
         classes = getattr(config, "num_labels", 1)
         single = getattr(config, "problem_type", None) in (None, "single_label_classification")
         classifies = stock_loss and name.endswith(_CLASSIFIERS) and single and classes > 1
@@ -100,17 +100,16 @@ class LabelCheck:
         for column, labels in self._columns_of(rows):
             self.check(column, labels)
 
-    def check_training_set(self, dataset: Any, collator: Any) -> None:
-        """Checks every row's labels before the first step, where that loads and transforms nothing."""
+    def check_set(self, dataset: Any, collator: Any) -> bool:
+        """Checks every row's labels, where that loads and transforms nothing. False if all are ignored."""
         if not passes_labels_on(collator):
-            return
+            return True
         labelled = None
         for column, labels in self._cheap_columns(dataset):
             labelled = self.check(column, labels) or bool(labelled)
             if labelled and self.classes is None:
-                return  # No later row of a long text set could fail.
-        if labelled is False:
-            raise nothing_labelled()
+                break  # No later row of a long text set could fail.
+        return labelled is not False
 
     def _columns_of(self, rows: Sequence[Any]) -> Iterator[tuple[str, list[Any]]]:
         for column in self.columns:
@@ -122,7 +121,7 @@ class LabelCheck:
         if isinstance(dataset, list):
             for rows in chunks(dataset, _ROWS_AT_ONCE):
                 yield from self._columns_of(rows)
-        elif hasattr(dataset, "select_columns") and getattr(dataset, "format", {}).get("type", "custom") != "custom":
+        elif hasattr(dataset, "select_columns") and is_stored(dataset):
             columns = [column for column in self.columns if column in dataset.column_names]
             for table in dataset.select_columns(columns).with_format(None).iter(_ROWS_AT_ONCE) if columns else ():
                 yield from table.items()

@@ -9,14 +9,18 @@ import torch
 from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
+from anychip.arguments.choices import refuse
 from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
 from anychip.parity.weighting import IGNORED, candidates
+from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.data_checks import empty
 from anychip.trainer.loss_trials import padding_for, weighting_for
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
+
+_SAMPLED_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class EvaluationLoop:
         loader = trainer.callback_handler.eval_dataloader = self._session.share_loader(dataloader, seeded=False)
         loader.keep_last()
         if self._settings.eval_dtype is not None and not trainer.is_in_train:
+            if is_sharded(trainer.model):
+                raise refuse("Half-precision evaluation of a sharded model", "Use bf16=True or fp16=True instead.")
             trainer.model.to(self._settings.eval_dtype)
         trainer.model.eval()
         if callable(getattr(trainer.optimizer, "eval", None)):
@@ -68,6 +74,8 @@ class EvaluationLoop:
                     metrics = self._metrics(map_tensors(self._parts.backend.move, outputs), compute_result=last)
                 if predicting or not by_batch:
                     self._outputs.append(outputs)
+        if (note := loader.steps(loader.layout).note()) is not None:
+            self._session.plan.record("evaluation data", *note)
         if not self._rows:
             raise empty("test set" if predicting else "evaluation set")
 
@@ -99,8 +107,8 @@ class EvaluationLoop:
     def _predict(self, batch: Any, padded: Padded, rows: int) -> Result:
         trainer, include = self._trainer, self._settings.include_for_metrics
         counts = {choice: choice.count(batch, rows) for choice in candidates(batch, trainer.label_names)}
-        if not self._sample and not unlabelled(batch, trainer.label_names):
-            self._sample = [map_tensors(torch.clone, batch)]
+        if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
+            self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
         loss, logits, labels = trainer.prediction_step(
             trainer.model, padded.batch, self._loss_only, ignore_keys=self._ignore_keys
@@ -143,9 +151,8 @@ class EvaluationLoop:
         return sum(value * weighting.share(count, total) for value, count in counted if count) if total else np.nan
 
     def _find_weighting(self) -> Weighting:
-        if (batch := any_batch(self._sample, self._parts.groups.data)) is None:
+        if (found := weighting_for(self._session, self._sample, training=False)) is None:
             return next(iter(self._losses[0].counts))
-        found = weighting_for(self._session, batch, training=False)
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
         return Weighting(found.unit, found.column)

@@ -74,7 +74,7 @@ class TrainingLoop:
             self._epoch()
 
         trainer.store_flos()
-        self._tally.catch_up()
+        self._tally.finish()
         metrics = speed_metrics("train", self._started, num_samples=self._tally.rows, num_steps=self._tally.steps)
         metrics.update(total_flos=trainer.state.total_flos, train_loss=self._tally.mean_loss, **self._tally.counts())
         private.add_memory_metrics(metrics)
@@ -172,6 +172,8 @@ class TrainingLoop:
             is_best = private.is_new_best(private.evaluate(self._trial, self._ignore_keys), self._trial)
             if self._settings.save_only_best:
                 trainer.control.should_save = is_best
+                if is_best:  # transformers 4.57 forgets this one.
+                    trainer.state.best_global_step = trainer.state.global_step
             self._agree_on_control()
         if trainer.control.should_save:
             private.save_checkpoint(self._trial)

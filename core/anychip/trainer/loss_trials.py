@@ -11,7 +11,7 @@ from torch import nn
 
 from anychip.batching import leaves, same_values
 from anychip.batching.padding import Padded, Padding
-from anychip.parity import Weighting, find_weighting, gradient_sketch, harmless_padding, repeatable
+from anychip.parity import LabelRules, Weighting, find_weighting, gradient_sketch, harmless_padding, pooled, repeatable
 from anychip.randomness import rng_state
 from anychip.trainer.session import Session
 
@@ -29,6 +29,8 @@ class _Subject:
     def measure(self, batch: Any) -> torch.Tensor:
         """The gradients in training, and the loss in evaluation."""
         trainer = self.session.trainer
+        if not self.training and self.session.overrides("prediction_step"):  # Its loss is the one that is reported.
+            return torch.mean(trainer.prediction_step(self.model, batch, True)[0]).cpu()
         inputs = self._inputs(batch)
         items = self.session.private.items_in(batch, None if self.model is trainer.model else torch.device("cpu"))
         self.model.zero_grad()
@@ -51,13 +53,21 @@ class _Subject:
         return self.session.private.prepare_inputs(batch) if self.model is self.session.trainer.model else dict(batch)
 
 
-def weighting_for(session: Session, batch: Any, *, training: bool) -> Weighting:
+def weighting_for(session: Session, batches: list[Any], *, training: bool) -> Weighting | None:
+    """`batches` are this process's that have labels. Gives `None` if no process has any."""
+    everyone = session.parts.groups.data.all_gather_object(pooled(batches))
+    if (batch := pooled([theirs for theirs in everyone if theirs is not None])) is None:
+        return None
+    classes = getattr(getattr(session.trainer.model, "config", None), "num_labels", 0)
+    classifies = session.has_stock_model() and type(session.base_model()).__name__.endswith("Classification")
+    rules = LabelRules(session.has_stock_model(), classes if classifies else 0)
+
     def attempt(subject: _Subject) -> Weighting:
         return find_weighting(
             subject.measure,
             batch,
             session.trainer.label_names,
-            stock_loss=session.has_stock_loss(),
+            rules,
             half_precision=session.has_half_precision_weights(),
         )
 

@@ -40,8 +40,8 @@ class Session:
         self.resumed_step_rows: int | None = None
         self.read_arguments(args)
 
-    def read_arguments(self, args: Any) -> None:
-        """Called again for each `train()`, since scripts change their arguments after building the Trainer."""
+    def read_arguments(self, args: Any, *, keep_plan: bool = False) -> None:
+        """Called again for each run, since scripts change their arguments after building the Trainer."""
         notes = Plan()
         if self._passed_tokenizer:
             notes.record("tokenizer", "given", "translated to processing_class")
@@ -49,10 +49,11 @@ class Session:
             notes.record(name, value if isinstance(value, str | int | float) else repr(value), outcome)
         runtime = choose_runtime(args, self._given, self._runtime, notes)
         if runtime is not self._runtime:
-            self._placed = None
+            self._placed, keep_plan = None, False
         self._runtime = self.runtime = runtime
         self.parts = parts_of(runtime)
-        self.plan = Plan(extends=runtime.plan)
+        if not keep_plan:
+            self.plan = Plan(extends=runtime.plan)
         for topic, decision in notes.items():
             self.plan.record(topic, decision.value, decision.reason)
         bind(args, self.parts)
@@ -61,8 +62,9 @@ class Session:
             vars(args).update(world.broadcast_object({n: getattr(args, n) for n in NAMES if hasattr(args, n)}))
             require_agreement(world, training_values(args))
         self._args = args
-        self.resumed_step_rows = None
-        self.record_step_layout(self.step_layout())
+        if not keep_plan:
+            self.resumed_step_rows = None
+            self.record_step_layout(self.step_layout())
 
     def settings(self) -> Settings:
         return read_settings(self._args, self.parts.choices, self.parts.groups.data.size)
@@ -142,18 +144,23 @@ class Session:
             files.load_weights(self.trainer.model, folder)
         self.parts.backend.end_step()
 
-    def has_stock_loss(self) -> bool:
-        """Whether transformers' own code computes the loss, so that its conventions for labels hold."""
-        trainer = self.trainer
-        model = trainer.model.get_base_model() if hasattr(trainer.model, "get_base_model") else trainer.model
-        return (
-            trainer.compute_loss_func is None
-            and getattr(trainer.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
-            and type(model).forward.__module__.startswith("transformers.")
-        )
+    def overrides(self, method: str) -> bool:
+        return getattr(getattr(self.trainer, method), "__func__", None) is not getattr(transformers.Trainer, method)
+
+    def base_model(self) -> nn.Module:
+        """The model inside any PEFT wrapper."""
+        model: nn.Module = getattr(self.trainer.model, "get_base_model", lambda: self.trainer.model)()
+        return model
+
+    def has_stock_model(self) -> bool:
+        """Whether the model is transformers' own, so that its conventions for labels hold."""
+        return type(self.base_model()).forward.__module__.startswith("transformers.")
 
     def label_check(self) -> LabelCheck:
-        return LabelCheck.for_model(self.trainer.model, self.trainer.label_names, self.has_stock_loss())
+        own_loss = self.trainer.compute_loss_func is not None or self.overrides("compute_loss")
+        return LabelCheck.for_model(
+            self.base_model(), self.trainer.label_names, self.has_stock_model() and not own_loss
+        )
 
     def share_loader(self, loader: Any, *, seeded: bool) -> SharedLoader:
         """`seeded` gives a shuffling loader the order that `Accelerator.prepare` would."""

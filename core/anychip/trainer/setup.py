@@ -35,11 +35,20 @@ def open_data(session: Session) -> tuple[SharedLoader, Steps]:
     loader = session.share_loader(trainer.get_train_dataloader(), seeded=False)
     layout = session.step_layout(getattr(loader, "batch_size", None), loader.layout.drop_last)
     steps = loader.steps(layout)
-    session.label_check().check_training_set(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None))
+    _check_labels(session, loader)
     session.record_step_layout(layout)
     if steps.count == 0:
         raise no_steps(steps)
     return loader, steps
+
+
+def _check_labels(session: Session, loader: SharedLoader) -> None:
+    check, held_out = session.label_check(), session.trainer.eval_dataset
+    if not check.check_set(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)):
+        raise data_checks.nothing_labelled()
+    if session.settings().evaluates:
+        for dataset in held_out.values() if isinstance(held_out, dict) else [held_out]:
+            check.check_set(dataset, session.trainer.data_collator)
 
 
 def no_steps(steps: Steps) -> DataError:

@@ -84,10 +84,9 @@ class Stepper:
         labelled = [batch for batch in step.pieces if not unlabelled(batch, self._trainer.label_names)]
         if group.size == 1 and len(step.pieces) == 1:
             return [Piece(batch, 1.0) for batch in labelled]
+        self.weighting = self.weighting or self._find_weighting(labelled)
         if self.weighting is None:
-            if (sample := any_batch(labelled, group)) is None:
-                return []
-            self.weighting = self._find_weighting(sample)
+            return []
 
         counts = [self.weighting.count(*piece) for piece in zip(step.pieces, step.piece_rows, strict=True)]
         active = [(batch, count) for batch, count in zip(step.pieces, counts, strict=True) if count]
@@ -144,8 +143,9 @@ class Stepper:
             return wanted
         return padding_for(self._session, any_batch([batch], self._parts.groups.data), wanted, training=True)
 
-    def _find_weighting(self, batch: Any) -> Weighting:
-        weighting = weighting_for(self._session, batch, training=True)
+    def _find_weighting(self, batches: list[Any]) -> Weighting | None:
+        if (weighting := weighting_for(self._session, batches, training=True)) is None:
+            return None
         self._record_weighting(weighting)
         if not weighting.exact:
             warnings.warn(

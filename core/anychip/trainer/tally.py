@@ -73,10 +73,18 @@ class Tally:
             self._failures_in_a_row += 1
             warnings.warn("A step was skipped, since its loss or gradients are not finite.", stacklevel=2)
         if self._failures_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-            raise AnychipError(
-                f"The loss or gradients were not finite in {self._failures_in_a_row} steps in a row, none of which "
-                "changed the weights. Lower the learning rate, check the data for NaN, or train in fp32."
-            )
+            raise self._never_finite()
+
+    def finish(self) -> None:
+        self.catch_up()
+        if self._failures_in_a_row and self._skipped == self.steps:
+            raise self._never_finite()
+
+    def _never_finite(self) -> AnychipError:
+        return AnychipError(
+            f"The loss or gradients were not finite in {self._failures_in_a_row} steps in a row, none of which "
+            "changed the weights. Lower the learning rate, check the data for NaN, or train in fp32."
+        )
 
     def _tokens_in(self, batch: Any) -> int:
         trainer = self._session.trainer

@@ -1,6 +1,7 @@
 """`transformers.Trainer`, on a runtime."""
 
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -23,7 +24,7 @@ from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop
 from anychip.trainer.session import Session
 from anychip.trainer.training_arguments import TrainingArguments
-from anychip.trainer.upstream import StockTrainer
+from anychip.trainer.upstream import StockTrainer, ignored_overrides
 
 
 class Trainer(StockTrainer):
@@ -63,23 +64,25 @@ class Trainer(StockTrainer):
         )
         self._loop: TrainingLoop | None = None
         self._resume: Resume | None = None
+        for name in ignored_overrides(type(self)):
+            warnings.warn(f"anychip has its own loop and never calls your {name}. Use a callback.", stacklevel=2)
+        # Only what was given is passed on, since the next class may be a subclass that takes less.
+        optional = {
+            "data_collator": data_collator,
+            "train_dataset": train_dataset,
+            "eval_dataset": eval_dataset,
+            "processing_class": processing_class if tokenizer is None else tokenizer,
+            "model_init": model_init,
+            "compute_loss_func": compute_loss_func,
+            "compute_metrics": compute_metrics,
+            "callbacks": callbacks,
+            "optimizer_cls_and_kwargs": optimizer_cls_and_kwargs,
+            "preprocess_logits_for_metrics": preprocess_logits_for_metrics,
+        }
+        given: dict[str, Any] = {name: value for name, value in optional.items() if value is not None}
         # The runtime shards, so the stock constructor must not prepare to.
         with replaced(args, fsdp=[]):
-            super().__init__(
-                model=model,
-                args=args,
-                data_collator=data_collator,
-                train_dataset=train_dataset,
-                eval_dataset=eval_dataset,
-                processing_class=processing_class if tokenizer is None else tokenizer,
-                model_init=model_init,
-                compute_loss_func=compute_loss_func,
-                compute_metrics=compute_metrics,
-                callbacks=callbacks,
-                optimizers=optimizers,
-                optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
-                preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-            )
+            super().__init__(model=model, args=args, optimizers=optimizers, **given)
         # A signature does not say whether a model would use the count, so each piece gets the model's own mean.
         self.model_accepts_loss_kwargs = False
         self.runtime.backend.seed(self._session.settings().seed)
@@ -156,6 +159,8 @@ class Trainer(StockTrainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
+        if not self.is_in_train:
+            self._session.read_arguments(self.args, keep_plan=True)
         loop = EvaluationLoop(self._session, prediction_loss_only, ignore_keys)
         return loop.run(dataloader, description == "Prediction", metric_key_prefix)
 

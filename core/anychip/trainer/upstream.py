@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,26 @@ from anychip.batching import length, to_device
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
+
+
+# The stock loops call these, and ours have no place for them.
+_NEVER_CALLED = (
+    "_load_best_model",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_rotate_checkpoints",
+    "_save_optimizer_and_scheduler",
+    "_save_rng_state",
+    "_wrap_model",
+    "get_batch_samples",
+    "set_initial_training_values",
+)
+
+
+def ignored_overrides(cls: type) -> list[str]:
+    own = [base for base in cls.__mro__ if base is not transformers.Trainer]
+    return [name for name in _NEVER_CALLED if any(name in vars(base) for base in own)]
 
 
 class StockTrainer(transformers.Trainer):
@@ -52,7 +72,7 @@ class StockTrainer(transformers.Trainer):
         """Counts in this process alone, so that each piece's loss is its own mean."""
         counts = []
         for batch in batch_samples:
-            labels = batch.get("shift_labels", batch.get("labels"))
+            labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
             if not isinstance(labels, torch.Tensor):
                 return None
             shifts = getattr(self, "_loss_shifts_labels", False) and "shift_labels" not in batch

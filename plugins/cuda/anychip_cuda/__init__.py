@@ -13,7 +13,7 @@ from anychip.contracts import (
     PrecisionOffer,
     Zero1Offer,
 )
-from anychip_cuda.probe import probe
+from anychip_cuda import machine
 
 NAME = "cuda"
 
@@ -29,7 +29,7 @@ class CudaOptions:
 @hookimpl
 def anychip_backends() -> list[BackendSpec]:
     create = "anychip_cuda.backend:CudaBackend"
-    return [BackendSpec(name=NAME, priority=30, probe=probe, create=create, options=CudaOptions)]
+    return [BackendSpec(name=NAME, priority=30, probe=machine.probe, create=create, options=CudaOptions)]
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from anychip import hookimpl, portable
 from anychip.contracts import ArgumentSpec, Backend, BackendSpec, PrecisionOffer
-from anychip_mps.probe import probe
+from anychip_mps import machine
 
 NAME = "mps"
 
@@ -23,7 +23,7 @@ def anychip_backends() -> list[BackendSpec]:
         BackendSpec(
             name=NAME,
             priority=20,
-            probe=probe,
+            probe=machine.probe,
             create="anychip_mps.backend:MpsBackend",
             options=MpsOptions,
             # Without it an operator that MPS lacks raises. torch reads it once, while it is imported.

@@ -6,7 +6,7 @@ import torch
 
 from anychip import AnychipError, portable
 from anychip.contracts import BackendContext, Capabilities, Support
-from anychip_mps import probe
+from anychip_mps import machine
 
 _SEES_THE_FUTURE = "before torch 2.13, causal attention in half precision sees future tokens on MPS"
 
@@ -69,6 +69,6 @@ def half_precision_support(precision: str) -> tuple[Support, str]:
     if _half_precision_is_wrong():
         return "unsupported", f"{_SEES_THE_FUTURE}; upgrade torch"
     # The chips whose GPU has bf16 are those whose CPU has: M2 and later.
-    if precision == "bf16" and probe.sysctl("hw.optional.arm.FEAT_BF16") != "1":
+    if precision == "bf16" and machine.sysctl("hw.optional.arm.FEAT_BF16") != "1":
         return "emulated", "this chip has no bf16 of its own"
     return "native", "the GPU computes in it"
