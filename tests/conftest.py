@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 # With torch-xla installed, the stock Trainer that we compare with would leave the CPU.
 os.environ["USE_TORCH_XLA"] = "0"
@@ -8,18 +9,26 @@ import pytest
 
 from anychip.discovery import registry
 from anychip.runtime import parts
+from anychip_cuda import machine as cuda
+from anychip_mps import machine as mps
+from anychip_neuron import machine as neuron
 
 pytest.register_assert_rewrite("support")
 
 
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
-    """Each test has its own plugins, environment and working folder."""
+    """Each test has its own plugins, environment and working folder, on a machine without accelerators."""
     environment = dict(os.environ)
     for name in environment:
         if name.startswith("ANYCHIP_"):
             del os.environ[name]
     monkeypatch.setattr(parts, "_newest_backend", None)
+    os.environ.pop("PJRT_DEVICE", None)
+    monkeypatch.setattr(cuda, "ROOT", tmp_path)
+    monkeypatch.setattr(neuron, "ROOT", tmp_path)
+    monkeypatch.setattr(neuron, "version_of", {}.get)
+    monkeypatch.setattr(mps, "platform", SimpleNamespace(system=lambda: "Linux"))
     monkeypatch.chdir(tmp_path)
     registry._registry.cache_clear()
     yield

@@ -111,6 +111,20 @@ def test_a_custom_loss_keeps_its_meaning(kind, through):
     assert trainer.plan["loss"].value == kind
 
 
+def test_a_mean_over_rows_is_told_from_one_over_labels_in_pieces_of_one_row():
+    def function(outputs, labels, num_items_in_batch=None):
+        return (token_losses(outputs.logits, labels).sum(1) / labels.ne(-100).sum(1)).mean()
+
+    class PerRow(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss = function(outputs := model(**inputs), inputs["labels"])
+            return (loss, outputs) if return_outputs else loss
+
+    args = plain(per_device_train_batch_size=1, per_device_eval_batch_size=1, gradient_accumulation_steps=8)
+    rows = tasks.TRANSLATE.rows(16)
+    check(tasks.TRANSLATE, "t5", args, rows, 8, lambda model, b: function(model(**b), b["labels"]), cls=PerRow)
+
+
 def test_a_training_step_that_divides_by_the_accumulation_itself():
     class Old(anychip.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
@@ -148,13 +162,15 @@ def test_a_loss_that_depends_on_the_whole_batch_is_reported_and_the_trial_leaves
     assert trainer.model.layers[1].num_batches_tracked == 2
 
 
-def test_class_weights_are_reported():
+@pytest.mark.parametrize("piece_rows", [1, 8])
+def test_class_weights_are_reported_though_the_first_rows_have_one_class(piece_rows):
     def weighted(outputs, labels, num_items_in_batch):
         return cross_entropy(outputs.logits, labels, torch.tensor([1.0, 3.0, 9.0]))
 
-    args = plain(per_device_train_batch_size=8, gradient_accumulation_steps=2)
+    args = plain(per_device_train_batch_size=piece_rows, gradient_accumulation_steps=2)
+    rows = [{**row, "labels": 0} for row in CLASSIFY.rows(16)]
     with pytest.warns(UserWarning, match="depends on the whole batch"):
-        build(CLASSIFY.model("bert"), args, CLASSIFY.rows(16), compute_loss_func=weighted).train()
+        build(CLASSIFY.model("bert"), args, rows, compute_loss_func=weighted).train()
 
 
 def test_trying_the_loss_changes_neither_dropout_nor_its_draws():

@@ -2,7 +2,6 @@ import copy
 import dataclasses
 import os
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,8 +12,8 @@ from accelerate.state import PartialState
 import anychip
 from anychip import AnychipError, Runtime
 from anychip.contracts import ArgumentSpec, Backend
-from support import ROOT, oracle
-from support.plugins import python, register_backend
+from support import oracle
+from support.plugins import register_backend
 from support.tasks import CLASSIFY
 from support.trainers import LIKE_THE_ORACLE, build, extended, logged, plain
 
@@ -223,18 +222,45 @@ def test_what_cannot_be_honoured_is_refused_before_training(keywords, message):
         build(CLASSIFY.model("bert"), extended(**keywords), ROWS)
 
 
-@pytest.mark.skipif(find_spec("torch_xla") is None, reason="needs torch-xla, which the oldest environment has")
-def test_torch_xla_being_installed_leaves_the_run_on_the_cpu():
-    script = """
-from support import oracle, tasks, trainers
-rows, expected = tasks.CLASSIFY.rows(8), tasks.CLASSIFY.model("bert")
-args = trainers.plain(save_strategy="epoch", eval_strategy="epoch")
-print(args.device.type)
-trainer = trainers.build(tasks.CLASSIFY.model("bert"), args, rows, eval_dataset=rows)
-trainer.train()
-oracle.train(expected, rows, 4)
-oracle.assert_same_weights(trainer.model, expected)
-print(trainer.model.device.type, args.device.type)
-"""
-    done = python("-c", script, USE_TORCH_XLA=None, PJRT_DEVICE="CPU", PYTHONPATH=ROOT / "tests")
-    assert done.stdout.split() == ["xla", "cpu", "cpu"]
+def test_a_negative_max_grad_norm_means_no_clipping():
+    oracle.assert_same_weights(trained(plain(max_grad_norm=-1)).model, trained(plain()).model, 0)
+
+
+def test_removed_keywords_follow_later_changes():
+    args = dataclasses.replace(extended(warmup_ratio=0.5, group_by_length=True), warmup_ratio=0.25)
+    args.group_by_length = False
+    assert args.get_warmup_steps(100) == 25
+    assert type(trained(args)._get_train_sampler()).__name__ == "RandomSampler"
+
+
+def test_evaluation_follows_arguments_that_were_changed_afterwards():
+    trainer = trained(plain())
+    trainer.args.bf16 = True
+    trainer.evaluate(ROWS)
+    assert trainer.runtime.precision == "bf16"
+
+
+def test_an_override_that_is_never_called_is_reported():
+    class Old(anychip.Trainer):
+        def _maybe_log_save_evaluate(self, *args):
+            raise NotImplementedError
+
+    with pytest.warns(UserWarning, match="never calls your _maybe_log_save_evaluate"):
+        trained(plain(), cls=Old)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_another_trainer_class_may_come_before_or_after_ours(order):
+    cls = type("Both", (anychip.Trainer, transformers.Seq2SeqTrainer)[::order], {})
+    assert trained(transformers.Seq2SeqTrainingArguments(**LIKE_THE_ORACLE), cls=cls).state.global_step == 4
+
+
+def test_batches_that_are_tuples():
+    class OnTuples(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return (model(inputs[0]) - inputs[1]).square().mean()
+
+    rows = torch.utils.data.TensorDataset(torch.ones(8, 1), torch.ones(8, 1))
+    trainer = build(torch.nn.Linear(1, 1), plain(), rows, OnTuples, data_collator=torch.utils.data.default_collate)
+    trainer.train()
+    assert logged(trainer)[1] < logged(trainer)[0]

@@ -49,6 +49,14 @@ def test_an_empty_evaluation_set_is_found_before_training():
     assert trainer.state.global_step == 0
 
 
+def test_bad_evaluation_labels_are_found_before_training():
+    args = plain(eval_strategy="epoch")
+    trainer = build(CLASSIFY.model("bert"), args, labelled([0]), eval_dataset=labelled([7]), **STOCK_COLLATOR)
+    with pytest.raises(AnychipError, match="holds the label 7"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
 def test_a_set_that_drop_last_would_empty():
     with pytest.raises(AnychipError, match="fewer rows than one step of 4"):
         build(CLASSIFY.model("bert"), plain(dataloader_drop_last=True), CLASSIFY.rows(3)).train()
@@ -119,4 +127,6 @@ def test_a_step_that_is_not_finite_changes_nothing_and_many_stop_the_run():
     with pytest.warns(UserWarning, match="not finite"):
         oracle.assert_same_weights(regress([0.5, math.nan, 0.2]), regress([0.5, 0.2]), 0)
     with pytest.raises(AnychipError, match="not finite in 10 steps in a row"):
-        regress([math.nan] * 10)
+        regress([0.5] + [math.nan] * 10)
+    with pytest.raises(AnychipError, match="not finite in 2 steps in a row"):
+        regress([math.nan] * 2)

@@ -182,3 +182,27 @@ def test_models_whose_saved_weights_differ_from_their_own(model):
     whole.train()
     resumed.train("out/checkpoint-1")
     assert_same_weights(resumed.model, whole.model, 0)
+
+
+def test_the_best_checkpoint_is_never_another_runs():
+    trainer_for({"max_steps": 1}, seed=1).train()
+    scores = iter([9, 1])
+    best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score", "load_best_model_at_end": True}
+    trainer = trainer_for({**best, "max_steps": 2, "save_steps": 2}, compute_metrics=lambda _: {"score": next(scores)})
+    trainer.train()
+    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/checkpoint-2"), 0)
+
+
+def test_saving_only_the_best():
+    scores = iter([1, 9, 2])
+    best = {"eval_strategy": "steps", "metric_for_best_model": "score", "load_best_model_at_end": True}
+    settings = {**best, "max_steps": 3, "save_strategy": "best"}
+    trainer = trainer_for(settings, compute_metrics=lambda _: {"score": next(scores)})
+    trainer.train()
+    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/checkpoint-2"), 0)
+
+
+def test_a_checkpoint_with_other_label_names_is_refused():
+    trainer_for({"max_steps": 1}).train()
+    with pytest.raises(AnychipError, match="has the labels"):
+        build(CLASSIFY.model("bert", id2label=dict(enumerate("abc"))), plain(**SAVING), ROWS).train(True)

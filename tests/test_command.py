@@ -32,7 +32,34 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys):
     assert "is not empty" in capsys.readouterr().err
     assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
     assert "step 2" in capsys.readouterr().err
-    assert main([*command, "--overwrite-output-dir"]) == 0
+    results = Path("out/train_results.json").read_text()
+    assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
+    assert Path("out/train_results.json").read_text() == results
+
+    Path("out/notes.txt").write_text("mine")
+    without_evaluation = command[: command.index("--eval-file")] + command[command.index("--output-dir") :]
+    assert main([*without_evaluation, "--overwrite-output-dir"]) == 0
+    assert "eval_accuracy" not in json.loads(Path("out/all_results.json").read_text())
+    assert [Path("out", name).exists() for name in ("checkpoint-2", "checkpoint-3", "notes.txt")] == [True, False, True]
+
+
+def test_a_model_without_a_tokenizer_is_refused(capsys):
+    command = train_command()
+    for file in Path("tiny").glob("*token*"):
+        file.unlink()
+    assert main(command) == 2
+    assert "tokenizer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [["--report-to", "bogus"], ["--adam-beta1", "2"], ["--optim", "adamw_bnb_8bit"]])
+def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
+    assert main(train_command(*flags)) == 2
+    assert "anychip: error: Training could not start" in capsys.readouterr().err
+
+
+def test_quotes_in_a_plain_tab_separated_file_are_text():
+    Path("a.tsv").write_text('text\tlabel\n"Great" he said\ta\n"it starts\tb\nit is 5"\tc\n')
+    assert [text for (text,) in read_columns(Path("a.tsv"), ["text"])] == ['"Great" he said', '"it starts', 'it is 5"']
 
 
 @pytest.mark.parametrize(
@@ -51,6 +78,8 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys):
         (["--load-best-model-at-end"], "The training arguments are invalid"),
         (["--metric-for-best-model", "bleu"], "Use loss, accuracy or f1"),
         (["--learning-rate", "-1"], "learning_rate is -1"),
+        (["--seed", "-1"], "--seed is -1"),
+        (["--text-column", "topic"], "Name two columns"),
         (["--nproc", "0"], "1 or more"),
     ],
 )

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import transformers
 
 import anychip
 from anychip import AnychipError, Runtime, hookimpl
-from anychip.contracts import API_VERSION, Precision, PrecisionOffer
+from anychip.contracts import API_VERSION, ArgumentSpec, Precision, PrecisionOffer
 from anychip.discovery.registry import registry
 from support.plugins import install, python, register_backend, spec
 from support.tasks import CLASSIFY
@@ -24,22 +25,28 @@ BROKEN = {
     "hookless": ("def anychip_backends(): pass", "implements no hook"),
     "raises": (HEADER + "def anychip_backends(): raise KeyError('slot')", "slot"),
     "junk": (HEADER + "def anychip_backends(): return ['junk']", "not a BackendSpec"),
+    "variables": (OFFER.format("variables", f"{FOUND}, environment={{'A': 1}}"), "strings to strings"),
+    "options": (OFFER.format("options", f"{FOUND}, options=3"), "a data class"),
     "probe": (OFFER.format("probe", "probe=lambda: 1 / 0"), "ZeroDivisionError"),
     "future": (OFFER.format("future", f"{FOUND}, api_version={API_VERSION + 1}"), "pip install -U anychip"),
 }
 
 
+def listed():
+    return {info.name: info for info in anychip.backends()}
+
+
 def test_broken_installed_plugins_are_listed_with_their_reasons_and_harm_no_other(tmp_path):
     for name, (source, _) in BROKEN.items():
         install(tmp_path, name, source)
-    listed = {
+    found = {
         b["name"]: b for b in json.loads(python("-m", "anychip", "backends", "--json", PYTHONPATH=tmp_path).stdout)
     }
-    assert list(listed["cpu"]) == ["name", "available", "reason", "priority", "distribution"]
-    assert (listed["cpu"]["available"], listed["cpu"]["distribution"]) == (True, "anychip")
+    assert list(found["cpu"]) == ["name", "available", "reason", "priority", "distribution"]
+    assert (found["cpu"]["available"], found["cpu"]["distribution"]) == (True, "anychip")
     for name, (_, reason) in BROKEN.items():
-        assert (listed[name]["available"], listed[name]["distribution"]) == (False, f"anychip-{name}")
-        assert reason in listed[name]["reason"]
+        assert (found[name]["available"], found[name]["distribution"]) == (False, f"anychip-{name}")
+        assert reason in found[name]["reason"]
 
 
 def test_training_goes_on_beside_broken_plugins(tmp_path, monkeypatch):
@@ -64,7 +71,7 @@ def test_importing_and_listing_load_no_torch():
 def test_a_backends_environment_is_set_before_torch_loads(tmp_path):
     install(tmp_path, "early", OFFER.format("early", f"{FOUND}, environment={{'EARLY': 'ours', 'KEPT': 'ours'}}"))
     (tmp_path / "torch.py").write_text("import os; print(os.environ['EARLY'], os.environ['KEPT']); os._exit(0)")
-    done = python("-u", "-c", "from anychip import Runtime", PYTHONPATH=tmp_path, KEPT="theirs")
+    done = python("-u", "-c", "from anychip import Runtime", PYTHONPATH=tmp_path, KEPT="theirs", ANYCHIP_BACKEND=None)
     assert done.stdout.split() == ["ours", "theirs"]
 
 
@@ -78,7 +85,7 @@ def test_the_default_is_the_available_backend_of_highest_priority():
     register_backend("absent", priority=99, available=False)
     register_backend("best", priority=60)
     register_backend("good", priority=50)
-    assert [info.name for info in anychip.backends()] == ["best", "good", "cpu", "absent"]
+    assert [info.name for info in anychip.backends()][:4] == ["best", "good", "cpu", "absent"]
     assert anychip.active_backend().name == "best"
     assert Runtime(backend="good").backend is anychip.active_backend()
     assert anychip.active_backend().device == torch.device("cpu")
@@ -122,13 +129,14 @@ def test_an_invalid_plugin_registered_in_code_leaves_nothing_behind():
 
     with pytest.warns(UserWarning, match="anychip_precision"):
         anychip.register(HalfRight)
-    assert [(info.name, info.available) for info in anychip.backends()] == [("cpu", True), ("HalfRight", False)]
+    assert not listed()["HalfRight"].available
+    assert "half" not in listed()
 
 
 def test_registering_under_the_same_name_replaces():
     register_backend("mine", priority=1)
     register_backend("mine", priority=2)
-    assert [(info.name, info.priority) for info in anychip.backends()] == [("mine", 2), ("cpu", 0)]
+    assert [info.priority for info in anychip.backends() if info.name == "mine"] == [2]
 
 
 def test_backend_options_are_typed():
@@ -177,7 +185,7 @@ def test_a_plugin_that_raises_in_a_later_hook_harms_no_other():
     anychip.register(Faulty)
     runtime = Runtime(precision="bf16")
     assert "no library" in runtime.plan["plugin Faulty"].reason
-    assert "no library" in anychip.backends()[-1].reason
+    assert "no library" in listed()["Faulty"].reason
 
 
 def test_a_runtime_beats_the_arguments_which_beat_the_environment():
@@ -197,8 +205,6 @@ def test_a_runtime_beats_the_arguments_which_beat_the_environment():
 
 
 def test_no_hook_is_called_during_a_step():
-    import transformers
-
     calls = []
     registry()._manager.add_hookcall_monitoring(lambda name, *_: calls.append(name), lambda *_: None)
 
@@ -211,3 +217,28 @@ def test_no_hook_is_called_during_a_step():
     rows = CLASSIFY.rows(16)
     assert build(CLASSIFY.model("bert"), args, rows, eval_dataset=rows, callbacks=[Clear]).train().global_step == 2
     assert calls == []
+
+
+def test_a_plugin_with_a_bad_argument_harms_no_other():
+    class Arguments:
+        def __init__(self, name):
+            self.name = name
+
+        @hookimpl
+        def anychip_arguments(self):
+            return [ArgumentSpec(name=self.name, meaning=lambda value: value["size"])]
+
+    anychip.register(Arguments("my-flag"))
+    anychip.register(Arguments("my_flag"))
+    args = plain()
+    assert build(CLASSIFY.model("bert"), args).runtime.backend.name == "cpu"
+    assert "not an identifier" in listed()["Arguments"].reason
+    args.my_flag = 3
+    with pytest.raises(AnychipError, match="argument my_flag failed on 3"):
+        build(CLASSIFY.model("bert"), args)
+
+
+def test_a_tie_between_emulated_precisions_does_not_stop_auto():
+    add_precision("fp8", "emulated")
+    add_precision("fp8", "emulated")
+    assert Runtime(precision="auto").precision != "fp8"

@@ -3,6 +3,7 @@ import pytest
 import torch
 import transformers
 
+import anychip
 from support import oracle
 from support.tasks import CLASSIFY, COMPLETE, TAG, Stream, collate
 from support.trainers import build, extended, plain
@@ -78,3 +79,15 @@ def test_a_nan_loss_is_not_hidden():
     model = CLASSIFY.model("bert")
     torch.nn.init.constant_(model.classifier.bias, torch.nan)
     assert np.isnan(build(model, plain()).evaluate(ROWS)["eval_loss"])
+
+
+def test_the_loss_of_an_overridden_prediction_step_is_weighted_as_it_needs():
+    class SumsInTraining(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss * len(inputs["labels"])
+
+        def prediction_step(self, model, inputs, prediction_loss_only, ignore_keys=None):
+            return model(**inputs).loss.detach(), None, None
+
+    trainer = build(CLASSIFY.model("bert"), plain(per_device_eval_batch_size=2), cls=SumsInTraining)
+    assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(oracle.evaluate(trainer.model, ROWS), abs=1e-5)

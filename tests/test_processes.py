@@ -13,10 +13,11 @@ import pytest
 import transformers
 
 from anychip.cli import main
+from backends import ON_XLA, require_torch_xla
 from distributed.cases import cases_for
 from support import ROOT, oracle
 from support.files import train_command
-from support.plugins import python
+from support.plugins import ON_THE_CPU, python
 
 
 def free_port():
@@ -26,7 +27,7 @@ def free_port():
 
 
 @contextmanager
-def torchrun(folder, nodes, processes, *command):
+def torchrun(folder, nodes, processes, *command, **environment):
     """Starts one launcher for each node, all on this machine's loopback address."""
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", f"--nnodes={nodes}"]
     launch = [sys.executable, "-m", "torch.distributed.run", *place, f"--nproc-per-node={processes}"]
@@ -34,7 +35,7 @@ def torchrun(folder, nodes, processes, *command):
         launchers = [
             subprocess.Popen(
                 [*launch, f"--node-rank={node}", *map(str, command)],
-                env={**os.environ, "PYTHONPATH": str(ROOT / "tests")},
+                env={**os.environ, **ON_THE_CPU, "PYTHONPATH": str(ROOT / "tests"), **environment},
                 stdout=log,
                 stderr=log,
             )
@@ -53,18 +54,21 @@ def faults(tmp_path_factory):
     @cache
     def of_job(size):
         folder = tmp_path_factory.mktemp(f"job-{size}")
-        with torchrun(folder, size // 2, 2, "-m", "distributed.worker", folder) as launchers:
+        nodes, environment = (1, ON_XLA) if size == "xla" else (size // 2, {})
+        with torchrun(folder, nodes, 2, "-m", "distributed.worker", folder, **environment) as launchers:
             codes = [launcher.wait(900) for launcher in launchers]
-        reports = [folder / f"rank-{rank}.json" for rank in range(size)]
+        reports = [folder / f"rank-{rank}.json" for rank in range(2 * nodes)]
         ending = f"The job ended with {codes}:\n{(folder / 'log').read_text()[-3000:]}"
         return [json.loads(report.read_text()) if report.exists() else {} for report in reports], codes, ending
 
     return of_job
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size in (2, 4) for name in cases_for(size)])
+@pytest.mark.parametrize(("size", "name"), [(size, name) for size in (2, 4, "xla") for name in cases_for(size)])
 def test_in_every_process(faults, size, name):
     """Four processes run as two nodes."""
+    if size == "xla":
+        require_torch_xla()
     reports, codes, ending = faults(size)
     for rank, report in enumerate(reports):
         if fault := report.get(name, ending):

@@ -79,6 +79,11 @@ def test_fsdps_activation_checkpointing_is_kept():
         ({"deepspeed": {"pipeline": {"stages": 2}}}, "DeepSpeed's 'pipeline'"),
         ({"deepspeed": {"train_batch_size": 64}}, "train_batch_size is 64, but the training arguments give 4"),
         ({"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}, r"optimizer\.params\.lr is 0\.5"),
+        (zero(3, zero_hpz_partition_size=4), "zero_hpz_partition_size"),
+        ({"deepspeed": {"fp16": {"enabled": True, "loss_scale": 128}}}, "fixed fp16.loss_scale"),
+        ({"deepspeed": {"zero_optimization": True}}, "Give an object"),
+        ({"deepspeed": {"tensor_parallel": {"tp": {"tp_size": 2}}}}, "1 % 2 = 1"),
+        ({"tensor_parallel_plan": {"up": "colwise"}}, "without tensor_parallel_size"),
         ({"deepspeed": "missing.json"}, "Cannot read the configuration 'missing.json'"),
     ],
 )

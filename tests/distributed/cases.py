@@ -18,6 +18,7 @@ def case(*sizes, **variants):
 
 
 def cases_for(size):
-    for module in ("communication", "layouts", "data", "refusals"):
+    """`size` is a number of processes on the CPU, or "xla" for two on XLA's CPU device."""
+    for module in ("communication", "layouts", "data", "refusals", "xla"):
         import_module(f"distributed.{module}")
     return {name: function for sizes, name, function in _CASES if size in sizes}

@@ -11,11 +11,12 @@ from accelerate import ParallelismConfig
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from anychip import Runtime
+from anychip import AnychipError, Runtime, Trainer, hookimpl, portable, register
 from distributed import COMBINED, FULL, LAYOUTS, RANK, SIZE, TENSOR, ZERO, each
 from distributed.cases import case
 from support import oracle
-from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, collate
+from support.plugins import register_backend
+from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, Stream, collate
 from support.trainers import ADAMW, build, extended, logged, plain
 
 STEP = {"effective_batch_size": 14, "per_device_train_batch_size": 3, "per_device_eval_batch_size": 2}
@@ -198,31 +199,106 @@ def the_best_model_is_loaded_into_a_sharded_one(layout):
 class Branching(torch.nn.Module):
     """Each row uses one of two layers, and none uses the third."""
 
-    def __init__(self):
+    def __init__(self, holder):
         super().__init__()
         torch.manual_seed(0)
-        self.layers = torch.nn.ModuleList(torch.nn.Linear(2, 1) for _ in range(3))
+        layers = [torch.nn.Linear(2, 1) for _ in range(3)]
+        self.layers = holder(layers if holder is torch.nn.ModuleList else dict(zip("012", layers, strict=True)))
 
     def forward(self, features, branch, labels):
-        outputs = torch.cat([self.layers[which](row) for row, which in zip(features, branch, strict=True)])
+        layers = list(self.layers.children())
+        outputs = torch.cat([layers[which](row) for row, which in zip(features, branch, strict=True)])
         return {"loss": (outputs - labels).square().mean()}
 
 
-@case(2, during_backward=(True,), after_backward=(False,))
-def unused_parameters(with_ddp):
-    rows = [{"features": [n / 9, 1.0], "branch": n % 3 // 2, "labels": n / 5} for n in range(9)]
-    model, expected = Branching(), Branching()
+BRANCHING_ROWS = [{"features": [n / 9, 1.0], "branch": n % 3 // 2, "labels": n / 5} for n in range(9)]
+
+
+@case(2, during_backward=(ZERO, "during backward"), after_backward=(ZERO, "after backward"), full=(FULL, None))
+def unused_parameters(layout, averaging):
+    model, expected = Branching(torch.nn.ModuleDict), Branching(torch.nn.ModuleDict)
     optimizers = [torch.optim.SGD(each.parameters(), 0.1, weight_decay=0.5) for each in (model, expected)]
-    runtime = Runtime(zero_1=True)
-    if not with_ddp:
+    runtime = Runtime(**layout)
+    if averaging == "after backward":
         runtime.collectives.data_parallel = lambda *_: None
-    trainer = build(
-        model, plain(per_device_train_batch_size=1), rows, optimizers=(optimizers[0], None), runtime=runtime
-    )
+    args = plain(per_device_train_batch_size=1)
+    trainer = build(model, args, BRANCHING_ROWS, optimizers=(optimizers[0], None), runtime=runtime)
     trainer.train()
-    oracle.train(expected, rows, 2, optimizer=optimizers[1])
+    oracle.train(expected, BRANCHING_ROWS, 2, optimizer=optimizers[1])
+    oracle.assert_same_weights(
+        {n: getattr(p, "full_tensor", p.detach)() for n, p in model.named_parameters()}, expected
+    )
+    assert averaging is None or trainer.plan["gradient averaging"].value == averaging
+
+
+@case(2)
+def full_sharding_refuses_processes_that_run_different_blocks():
+    with pytest.raises(AnychipError, match="ran different blocks"):
+        build(Branching(torch.nn.ModuleList), extended(**FULL, per_device_train_batch_size=1), BRANCHING_ROWS).train()
+
+
+@case(2, data=({},), zero=(ZERO,))
+def weights_that_are_unfrozen_during_training(layout):
+    class Unfreeze(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.requires_grad_(True)
+
+    rows, model, expected = CLASSIFY.rows(24), CLASSIFY.model("bert"), CLASSIFY.model("bert")
+    for twin in (model, expected):
+        twin.bert.requires_grad_(False)
+    given = (torch.optim.SGD(model.parameters(), oracle.LEARNING_RATE), None)
+    build(model, extended(**layout, max_steps=3), Stream(rows), optimizers=given, callbacks=[Unfreeze]).train()
+    oracle.train(expected, rows[:8], 8, shuffle=False)
+    oracle.train(expected.requires_grad_(True), rows[8:], 8, shuffle=False)
     oracle.assert_same_weights(model, expected)
-    assert trainer.plan["gradient averaging"].value == ("during backward" if with_ddp else "after backward")
+
+
+@case(2)
+def a_loss_that_calls_the_bare_model():
+    class Bare(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return self.model(**inputs).loss
+
+    rows, model, expected = CLASSIFY.rows(20), CLASSIFY.model("bert"), CLASSIFY.model("bert")
+    build(model, extended(**STEP), rows, Bare).train()
+    oracle.train(expected, rows, 14)
+    oracle.assert_same_weights(model, expected)
+
+
+@case(2)
+def a_sharded_model_refuses_what_would_see_only_one_part():
+    trainer = build(CLASSIFY.model("bert"), extended(**FULL), CLASSIFY.rows(8))
+    trainer.train()
+    with pytest.raises(AnychipError, match="trainer.save_model"):
+        trainer.model.save_pretrained("part")
+    with pytest.raises(AnychipError, match="reads a sharded weight"):
+        trainer.runtime.backward(trainer.model.classifier.weight.sum())
+
+
+@case(2, gpt2=(COMPLETE, "gpt2", {}), phi3=(CAUSAL, "phi3", {}), qwen3=(CAUSAL, "qwen3", {}))
+@case(4, with_zero=(CLASSIFY, "bert", ZERO))
+def tensor_parallel_on_plain_slices(task, family, more):
+    """The way that XLA devices use, here on the CPU, where many more cases are affordable."""
+
+    class Sliced:
+        @hookimpl
+        def anychip_model_parallel(self, backend):
+            return [portable.tensor_parallel_offer()] if backend.name == "sliced" else []
+
+        @hookimpl
+        def anychip_collectives(self, backend):
+            return [portable.collectives_offer("gloo")] if backend.name == "sliced" else []
+
+        @hookimpl
+        def anychip_zero_1(self, backend):
+            return [portable.zero_1_offer()] if backend.name == "sliced" else []
+
+    register(Sliced, "sliced")
+    register_backend("sliced", priority=-5)
+    layout = {**TENSOR, **more, "backend": "sliced"}
+    model = matches_the_oracle(layout, task, family, count=20).model
+    assert local_size(model.parameters()) < 0.8 * task.model(family).num_parameters()
+    resuming_is_exact_and_works_in_other_layouts(layout)
 
 
 @case(2)

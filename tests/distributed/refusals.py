@@ -26,6 +26,7 @@ ATTENTION = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_att
     transport=({"ddp_backend": "nccl"}, "bert", {}, "ddp_backend='nccl'"),
     learning_rate=({"learning_rate": 0.1 + RANK}, "bert", {}, r"learning_rate is 0\.1 on rank 0 and 1\.1 on rank 1"),
     layout=({"zero_1": RANK == 0}, "bert", {}, "zero_1 is True on rank 0 and False on rank 1"),
+    config=({}, "bert", {"hidden_act": ["gelu", "relu"][RANK % 2]}, "config.hidden_act is 'gelu' on rank 0"),
     model=({}, "bert", {"num_hidden_layers": RANK + 1}, "the model is .* parameters"),
 )
 def refused(settings, family, changes, message):
@@ -37,6 +38,8 @@ def refused(settings, family, changes, message):
 def processes_with_different_data():
     with pytest.raises(AnychipError, match="training rows is 8 on rank 0 and 0 on rank 1"):
         build(CAUSAL.model("gpt2"), extended(), CAUSAL.rows(8 - 8 * RANK)).train()
+    with pytest.raises(AnychipError, match="Ranks 0 and 1 have different data sets"):
+        build(CAUSAL.model("gpt2"), extended(), CAUSAL.rows(8, seed=RANK)).train()
 
 
 @case(2)

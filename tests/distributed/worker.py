@@ -17,7 +17,7 @@ def main(folder, wanted=""):
     # A short timeout, so that a case which leaves a process waiting fails instead of hanging the tests.
     anychip.TrainingArguments(ddp_timeout=90).device  # noqa: B018
     collectives, faults = anychip.Runtime().collectives, {}
-    for name, case in cases_for(collectives.size).items():
+    for name, case in cases_for("xla" if anychip.active_backend().name == "xla" else collectives.size).items():
         if wanted not in name:
             continue
         Path(folder, name).mkdir(exist_ok=True)

@@ -11,14 +11,14 @@ from support.tasks import config
 WORDS = {"NA": "apple pear plum", "007": "car bus tram", "naïve, café": "rain snow hail"}
 
 
-def write_model(folder):
+def write_model(folder, **changes):
     words = ["[PAD]", "[UNK]", "[CLS]", *" ".join(WORDS.values()).split()]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "[UNK]"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A", special_tokens=[("[CLS]", 2)])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(folder)
     transformers.set_seed(0)
-    transformers.AutoModel.from_config(config("bert")).save_pretrained(folder)
+    transformers.AutoModel.from_config(config("bert", **changes)).save_pretrained(folder)
 
 
 def write_rows(path):

@@ -10,6 +10,9 @@ import torch
 import anychip
 from anychip.contracts import Availability, Backend, BackendSpec
 
+#: For other processes, which see the machine as it is.
+ON_THE_CPU = {"ANYCHIP_BACKEND": "cpu"}
+
 
 def spec(name, priority=50, available=True, **changes):
     fields = {
@@ -38,7 +41,9 @@ def install(folder, name, source):
 
 
 def python(*arguments, check=True, **environment):
-    variables = {name: value for name, value in {**os.environ, **environment}.items() if value is not None}
+    variables = {
+        name: value for name, value in {**os.environ, **ON_THE_CPU, **environment}.items() if value is not None
+    }
     done = subprocess.run([sys.executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
     assert not check or done.returncode == 0, done.stderr[-4000:]
     return done

@@ -81,6 +81,9 @@ class Padding:
         for names in self._sequences(batch):
             length = batch[names[0]].shape[1]
             bucket = self.bucket(length)
+            # Outputs are trimmed by their length, so a target's must differ from its input's.
+            if bucket in lengths and bucket + 8 <= (self.longest or bucket + 8):
+                bucket += 8
             lengths[bucket] = max(length, lengths.get(bucket, 0))
             for name in names:
                 filler = _IGNORED if name in _LABELS else self.token if name.endswith("input_ids") else 0

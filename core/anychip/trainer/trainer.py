@@ -171,7 +171,8 @@ class Trainer(StockTrainer):
             return
         writes, sharded = session.parts.processes.rank == 0, is_sharded(model)
         state = session.placed().whole_state_dict(keep=writes) if sharded else None
-        if writes and not sharded and self.runtime.backend.capabilities.lazy:  # Its tensors have no memory to write.
+        wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
+        if writes and not sharded and (wrapped or self.runtime.backend.capabilities.lazy):  # No memory to write from.
             state = host_state_dict(model)
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):

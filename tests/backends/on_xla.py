@@ -1,0 +1,138 @@
+"""Runs on XLA's CPU device, which is a real lazy XLA runtime. It prints what it measured, as JSON."""
+
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch_xla.core import xla_model
+from torch_xla.debug import metrics
+
+import anychip
+from anychip.trainer import compilations
+from anychip_neuron import machine
+from anychip_neuron.xla_collectives import XlaCollectives
+from backends import journey
+from backends.machines import trainium
+from support import oracle
+from support.tasks import CAUSAL, CLASSIFY, REGRESS, Stream
+from support.trainers import ADAMW, build, extended, logged, plain
+
+SMALL = {"num_hidden_layers": 1}
+
+
+def count(name):
+    return (metrics.metric_data(name) or [0])[0]
+
+
+def stays_on_the_cpu_unasked():
+    args = plain(save_strategy="epoch", eval_strategy="epoch")
+    assert args.device.type == "xla"
+    rows, expected = CLASSIFY.rows(8), CLASSIFY.model("bert")
+    trainer = build(CLASSIFY.model("bert"), args, rows, eval_dataset=rows)
+    trainer.train()
+    oracle.train(expected, rows, 4)
+    oracle.assert_same_weights(trainer.model, expected)
+    assert (anychip.active_backend().name, args.device.type, count("ExecuteTime")) == ("cpu", "cpu", 0)
+
+
+def classification():
+    """Each step is counted as 1 for a step boundary and 1000 for a read from the device."""
+    report = journey.compare(
+        "xla", lambda: (metrics.counter_value("MarkStep") or 0) + 1000 * count("TransferFromDeviceTime")
+    )
+    journey.assert_like_the_cpu(report)
+    steps = report["counted in each step"]
+    assert steps[1:45] + steps[46:] == [1] * 47, steps  # The first step tries the padding, and the 46th saves.
+    assert report["plan"]["fused optimizer"]["value"] is False
+    assert 2 <= report["metrics"]["compilations"] <= 10
+    return report
+
+
+def tied_weights_accumulation_and_the_users_optimizer():
+    rows, model, expected = CAUSAL.rows(11), CAUSAL.model("gpt2", n_layer=1), CAUSAL.model("gpt2", n_layer=1)
+    given = (torch.optim.SGD(model.parameters(), oracle.LEARNING_RATE), None)
+    trainer = build(model, extended(backend="xla", gradient_accumulation_steps=2), rows, optimizers=given)
+    trainer.train()
+    assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 8), abs=1e-4)
+    assert model.lm_head.weight is model.transformer.wte.weight
+    trainer.save_model("tied")
+    oracle.assert_same_weights(type(model).from_pretrained("tied"), expected, 1e-4)
+
+
+def a_step_that_is_not_finite_is_masked_on_the_device():
+    rows = [{"input_ids": [3, 4], "attention_mask": [1, 1], "labels": label} for label in (math.nan, 0.5, math.nan)]
+    args = extended(**ADAMW, backend="xla", per_device_train_batch_size=1, max_steps=3, logging_steps=3)
+    trainer = build(REGRESS.model("bert", **SMALL), args, Stream(rows))
+    assert trainer.train().metrics["skipped_steps"] == 2
+    state = [value for entry in trainer.optimizer.state.values() for value in entry.values()]
+    assert all(tensor.cpu().isfinite().all() for tensor in (*trainer.model.parameters(), *state))
+    assert not torch.equal(trainer.model.classifier.bias.cpu(), REGRESS.model("bert", **SMALL).classifier.bias)
+
+
+def bf16_and_dropout_resume_exactly():
+    settings = {"backend": "xla", "bf16": True, "save_strategy": "steps", "save_steps": 1, "output_dir": "dropout"}
+    first, second = (build(CLASSIFY.model("bert", 0.3, **SMALL), extended(**settings), CLASSIFY.rows(12)) for _ in "12")
+    dtypes = set()
+    first.model.classifier.register_forward_hook(lambda _, __, out: dtypes.add((out.device.type, out.dtype)))
+    first.train()
+    second.train("dropout/checkpoint-1")
+    assert ("xla", torch.bfloat16) in dtypes
+    assert logged(second) == logged(first)
+    with pytest.raises(anychip.AnychipError, match="no fp16"):
+        anychip.Runtime("xla", precision="fp16")
+
+
+def endless_compiling_is_reported():
+    args = extended(backend="xla", backend_options={"pad_shapes": False}, per_device_train_batch_size=1, max_steps=3)
+    rows = [{"input_ids": [3] * length, "labels": 0} for length in (2, 3, 4)]
+    with mock.patch.object(compilations, "_EXPECTED", 2), pytest.warns(UserWarning, match="keeps compiling"):
+        build(CLASSIFY.model("bert", **SMALL), args, Stream(rows)).train()
+
+
+def a_compile_only_run_saves_and_reports_nothing():
+    with mock.patch.dict(os.environ, NEURON_EXTRACT_GRAPHS_ONLY="1"):
+        trainer, results = journey.run("xla", "compiled", max_steps=2, save_steps=1, logging_steps=1)
+    assert (trainer.state.global_step, trainer.state.log_history, list(Path("compiled").iterdir())) == (2, [], [])
+    assert not {"eval_loss", "eval_accuracy"} & results.keys()
+
+
+def the_devices_own_collectives_are_asked_for_sums():
+    """XLA's CPU device cannot reduce between processes, so this checks the calls against the real signature."""
+    host = mock.Mock(rank=1, size=4)
+    host.split.return_value = mock.Mock(rank=0, size=2)
+    group = XlaCollectives(host, [[0, 1, 2, 3]], [0, 1, 2, 3], staged=False).split([[0, 2], [1, 3]])
+    with mock.patch.object(xla_model, "all_reduce", autospec=True, side_effect=xla_model.all_reduce) as reduce:
+        group.all_reduce(torch.ones(2, device="xla"), "mean")
+        assert group.broadcast(torch.full((1,), math.nan, device="xla"), source=1).cpu().tolist() == [0]
+    expected = {"groups": [[0, 2], [1, 3]], "pin_layout": False}
+    assert reduce.call_args_list == [mock.call("sum", mock.ANY, scale=scale, **expected) for scale in (0.5, 1.0)]
+
+
+def neuron_on_xla_is_refused_on_another_pjrt_device():
+    with (
+        mock.patch.object(machine, "ROOT", trainium(Path("machine"), "trn1.2xlarge", 1)),
+        mock.patch.object(machine, "version_of", lambda name: "2.9.0.2.13"),
+        pytest.raises(anychip.AnychipError, match="needs PJRT_DEVICE=NEURON, and it is CPU"),
+    ):
+        anychip.Runtime("neuron")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    cases = [
+        stays_on_the_cpu_unasked,
+        classification,
+        tied_weights_accumulation_and_the_users_optimizer,
+        a_step_that_is_not_finite_is_masked_on_the_device,
+        bf16_and_dropout_resume_exactly,
+        endless_compiling_is_reported,
+        a_compile_only_run_saves_and_reports_nothing,
+        the_devices_own_collectives_are_asked_for_sums,
+        neuron_on_xla_is_refused_on_another_pjrt_device,
+    ]
+    print(json.dumps({case.__name__: case() for case in cases}))

@@ -1,0 +1,56 @@
+"""Two XLA processes. Each sees other rows or holds other weights, so a collective that did nothing would show."""
+
+import pytest
+import torch
+
+from anychip import Runtime
+from distributed import RANK, TENSOR, ZERO
+from distributed.cases import case
+from support import oracle
+from support.tasks import CLASSIFY, COMPLETE
+from support.trainers import build, logged, plain
+
+
+@case("xla")
+def collectives_on_the_device():
+    runtime = Runtime()
+    group, own = runtime.collectives, torch.tensor([RANK + 1.0, 10.0])
+    results = [
+        group.all_reduce(own.to(runtime.device), "mean"),
+        group.broadcast(own.to(runtime.device), source=1),
+        group.all_gather(own[: RANK + 1].to(runtime.device)),
+        group.reduce_scatter(own.to(runtime.device)),
+        group.all_reduce(torch.tensor([2**24 + RANK], device=runtime.device)),
+    ]
+    assert {result.device.type for result in results} == {"xla"}
+    assert [result.cpu().tolist() for result in results] == [
+        [1.5, 10],
+        [2, 10],
+        [1, 2, 10],
+        [[3], [20]][RANK],
+        [2**25 + 1],
+    ]
+
+
+@case("xla", data=({}, CLASSIFY, "bert"), zero=(ZERO, CLASSIFY, "bert"), tensor=(TENSOR, COMPLETE, "gpt2"))
+def matches_the_cpu(layout, task, family):
+    def model(seed=0):
+        return task.model(family, seed=seed, **{"n_layer" if family == "gpt2" else "num_hidden_layers": 1})
+
+    def momentum(of):
+        return torch.optim.SGD(of.parameters(), oracle.LEARNING_RATE, momentum=0.9)
+
+    rows, expected = task.rows(17), model()
+    losses = oracle.train(expected, rows, 8, max_norm=1.0, optimizer=momentum(expected))
+    args = {"per_device_train_batch_size": 8 if layout == TENSOR else 4, "save_strategy": "steps", "save_steps": 1}
+    for resume in (None, "out/checkpoint-1"):
+        start = model(RANK)
+        keywords = {"optimizers": (momentum(start), None), "runtime": Runtime(**layout)}
+        trainer = build(start, plain(**args, max_grad_norm=1.0), rows, **keywords)
+        trainer.train(resume)
+        assert start.device.type == "xla"
+        assert logged(trainer) == pytest.approx(losses, abs=1e-4)
+        oracle.assert_same_weights(type(expected).from_pretrained("out/checkpoint-3"), expected, 1e-4)
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(oracle.evaluate(expected, rows), abs=1e-4)
+    held = sum(state["momentum_buffer"].numel() for state in trainer.optimizer.state.values())
+    assert (held < 0.9 * expected.num_parameters()) == bool(layout)
