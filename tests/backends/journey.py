@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class Watch(transformers.TrainerCallback):
         self.values.append(self.counter())
 
 
+@mock.patch.dict(os.environ)
 def run(backend, folder, resume=None, callbacks=(), **changes):
     os.environ["ANYCHIP_BACKEND"] = backend
     transformers.set_seed(0)
