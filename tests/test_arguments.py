@@ -211,7 +211,6 @@ def test_torch_compile_is_used():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"auto_find_batch_size": True}, "auto_find_batch_size=True is not supported.*Lower per_device"),
         ({"bf16": True, "precision": "fp16"}, "precision='fp16', but the argument bf16"),
         ({"effective_batch_size": 0}, "effective_batch_size is 0"),
         ({"per_device_train_batch_size": 0}, "per_device_train_batch_size is 0"),

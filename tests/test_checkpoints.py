@@ -1,8 +1,5 @@
-import errno
-import json
 import random
 import shutil
-from pathlib import Path
 
 import numpy as np
 import peft
@@ -10,28 +7,46 @@ import pytest
 import torch
 import transformers
 
+import anychip
 from anychip import AnychipError
 from support.oracle import assert_same_weights
-from support.tasks import CAUSAL, CLASSIFY, Stream, collate
-from support.trainers import ADAMW, Recording, build, extended, logged, plain
-
-ROWS = CLASSIFY.rows(14)
-SAVING = {**ADAMW, "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 1}
-
-
-def trainer_for(settings=None, seed=0, dropout=0.1, rows=ROWS, **keywords):
-    args = extended(**{**SAVING, **(settings or {})})
-    return build(CLASSIFY.model("bert", dropout, seed), args, rows, eval_dataset=ROWS, **keywords)
-
-
-def checkpoints(folder="out"):
-    return sorted(path.name for path in Path(folder).iterdir())
+from support.saving import ROWS, SAVING, checkpoints, trainer_for
+from support.tasks import CAUSAL, CLASSIFY, collate
+from support.trainers import Recording, build, logged, plain
 
 
 def augmenting(rows):
     batch = collate(rows)
     noise = torch.randint(3, ()) + random.randrange(3) + np.random.randint(3)
     return {**batch, "input_ids": (batch["input_ids"] + noise) % 40}
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, index):
+        return {**ROWS[index], "input_ids": augmenting([ROWS[index]])["input_ids"][0].tolist()}
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Augmented()[index] for index in random.sample(range(len(ROWS)), len(ROWS)))
+
+
+class OwnGenerators(anychip.Trainer):
+    """Its loader shuffles, and its collator masks, by generators of their own."""
+
+    def get_train_dataloader(self):
+        def masking(rows):
+            masking.generator = masking.generator or torch.Generator().manual_seed(1)
+            return {**collate(rows), "labels": torch.randint(3, (len(rows),), generator=masking.generator)}
+
+        masking.generator = None
+        return torch.utils.data.DataLoader(ROWS, 4, True, collate_fn=masking, generator=torch.Generator())
+
+
+WORKERS = {"dataloader_num_workers": 1, "save_steps": 2, "dataloader_pin_memory": False}
 
 
 @pytest.mark.parametrize(
@@ -42,16 +57,20 @@ def augmenting(rows):
         ({"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, {"data_collator": augmenting}),
         ({"group_by_length": True}, {}),
         ({"fp16": True}, {}),
-        ({"max_steps": 8}, {"rows": Stream(ROWS), "data_collator": augmenting}),
+        ({"max_steps": 8}, {"rows": Shuffled(), "data_collator": augmenting}),
+        ({**WORKERS, "dataloader_num_workers": 2}, {"rows": Augmented()}),
+        ({**WORKERS, "dataloader_persistent_workers": True, "eval_strategy": "epoch"}, {"rows": Augmented()}),
+        ({**WORKERS, "dataloader_persistent_workers": True, "max_steps": 8}, {"rows": Shuffled()}),
+        ({"logging_steps": 3}, {"cls": OwnGenerators}),
     ],
-    ids=["steps", "epochs", "augmentation", "length grouping", "fp16", "stream"],
+    ids=["steps", "epochs", "augmentation", "length grouping", "fp16", "stream", "workers", "kept", "fed", "own"],
 )
 def test_resuming_from_any_step_is_exact(settings, keywords):
     whole = trainer_for(settings, **keywords)
     whole.train()
     assert len(checkpoints()) >= 3
     for name in checkpoints():
-        resumed = trainer_for({**settings, "output_dir": "resumed", "save_steps": 99}, seed=1, **keywords)
+        resumed = trainer_for({**settings, "output_dir": "resumed", "save_strategy": "no"}, seed=1, **keywords)
         resumed.train(f"out/{name}")
         assert_same_weights(resumed.model, whole.model, 0)
         assert logged(resumed) == logged(whole)
@@ -87,6 +106,25 @@ def test_checkpoints_cross_to_and_from_the_stock_trainer(writer):
     assert_same_weights(type(whole.model).from_pretrained("out/checkpoint-8"), whole.model, 0)
 
 
+def test_changes_are_reported_with_the_value_in_force():
+    whole = trainer_for({"max_steps": 6, "lr_scheduler_type": "constant"})
+    whole.train()
+    changed = {"learning_rate": 0.5, "seed": 7, "max_steps": 8, "lr_scheduler_type": "constant", "output_dir": "new"}
+    with pytest.warns(UserWarning) as caught:
+        trainer_for(changed).train("out/checkpoint-2")
+    assert [str(warning.message) for warning in caught if "On resuming" in str(warning.message)] == [
+        "On resuming, learning_rate was 0.01 in the checkpoint and is 0.5 now. In force: 0.01.",
+        "On resuming, seed was 42 in the checkpoint and is 7 now. In force: 42.",
+        "On resuming, max_steps was 6 in the checkpoint and is 8 now. In force: 8.",
+    ]
+    assert_same_weights(type(whole.model).from_pretrained("new/checkpoint-6"), whole.model, 0)
+    for rows, message in [(ROWS[:-1], "had 14 rows and has 13"), (ROWS[::-1], "has other rows")]:
+        with pytest.warns(UserWarning, match=f"training set {message} now. In force: the new set, after its first 8"):
+            trainer_for({"save_strategy": "no", "max_steps": 3}, rows=rows).train("out/checkpoint-2")
+    with pytest.raises(AnychipError, match="optimizer is AdamW, and this one is SGD"):
+        trainer_for({"optim": "sgd"}).train("out/checkpoint-2")
+
+
 def test_true_needs_a_checkpoint_and_auto_does_not():
     with pytest.raises(AnychipError, match="no checkpoint to resume in out"):
         trainer_for().train(True)
@@ -94,16 +132,6 @@ def test_true_needs_a_checkpoint_and_auto_does_not():
     resumed = trainer_for({"max_steps": 11})
     resumed.train(True)
     assert resumed.plan["resume"].value == "step 10"
-
-
-def test_rotation_keeps_the_best_the_newest_and_other_runs():
-    trainer_for({"save_steps": 100, "max_steps": 20}).train()
-    scores = iter([1, 9, 2, 3, 4, 5, 6, 7])
-    best = {"eval_strategy": "steps", "metric_for_best_model": "score", "load_best_model_at_end": True}
-    trainer = trainer_for({**best, "save_total_limit": 1}, compute_metrics=lambda _: {"score": next(scores)})
-    trainer.train()
-    assert checkpoints() == ["checkpoint-2", "checkpoint-20", "checkpoint-8"]
-    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/checkpoint-2"), 0)
 
 
 def test_the_best_checkpoint_is_found_after_the_folder_has_moved():
@@ -115,34 +143,6 @@ def test_the_best_checkpoint_is_found_after_the_folder_has_moved():
     resumed = trainer_for({**settings, "max_steps": 4, "output_dir": "moved"}, **keywords)
     resumed.train(True)
     assert_same_weights(resumed.model, type(resumed.model).from_pretrained("moved/checkpoint-1"), 0)
-
-
-def test_a_save_that_fails_leaves_no_folder(monkeypatch):
-    def full_disk(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    trainer_for({"max_steps": 1}).train()
-    monkeypatch.setattr(transformers.TrainerState, "save_to_json", full_disk)
-    with pytest.raises(AnychipError, match="checkpoint-2.*No space left"):
-        trainer_for().train(True)
-    assert checkpoints() == ["checkpoint-1"]
-
-
-@pytest.mark.parametrize(
-    ("file", "contents", "message"),
-    [
-        ("optimizer.pt", None, r"optimizer\.pt is damaged: it is missing"),
-        ("model.safetensors", "short", r"model\.safetensors is damaged: it has 5 bytes"),
-        ("anychip.json", "{", r"anychip\.json is damaged"),
-        ("anychip.json", json.dumps({"format_version": 2}), "format version 2.*Upgrade"),
-    ],
-)
-def test_a_damaged_or_newer_checkpoint_is_refused_by_name(file, contents, message):
-    trainer_for({"max_steps": 1}).train()
-    path = Path("out/checkpoint-1", file)
-    path.unlink() if contents is None else path.write_text(contents)
-    with pytest.raises(AnychipError, match=message):
-        trainer_for().train(True)
 
 
 def test_a_checkpoint_of_another_model_is_refused():
@@ -190,7 +190,7 @@ def test_the_best_checkpoint_is_never_another_runs():
     best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score", "load_best_model_at_end": True}
     trainer = trainer_for({**best, "max_steps": 2, "save_steps": 2}, compute_metrics=lambda _: {"score": next(scores)})
     trainer.train()
-    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/checkpoint-2"), 0)
+    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/rerun-2/checkpoint-2"), 0)
 
 
 def test_saving_only_the_best():

@@ -34,6 +34,12 @@ def set_rng_state(state: RngState, backend: Backend | None = None) -> None:
     torch.set_rng_state(state["cpu"])
 
 
+def seed_host(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
 def _device_key(backend: Backend) -> str:
     return f"{backend.name} backend" if backend.device == torch.device("cpu") else backend.device.type
 

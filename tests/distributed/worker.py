@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -18,7 +19,7 @@ def main(folder, wanted=""):
     anychip.TrainingArguments(ddp_timeout=90).device  # noqa: B018
     collectives, faults = anychip.Runtime().collectives, {}
     for name, case in cases_for("xla" if anychip.active_backend().name == "xla" else collectives.size).items():
-        if wanted not in name:
+        if not re.search(wanted, name):
             continue
         Path(folder, name).mkdir(exist_ok=True)
         os.chdir(Path(folder, name))

@@ -15,16 +15,10 @@ from anychip.errors import AnychipError, SettingError, describe
 
 # For each argument that the loop cannot honour: the values at which it asks for nothing, and the alternative.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "auto_find_batch_size": (
-        (False,),
-        "Lower per_device_train_batch_size and raise gradient_accumulation_steps: the result is the same.",
-    ),
     "dataloader_in_order": ((True,), "It would change which rows share a step. Leave it on."),
-    "enable_jit_checkpoint": ((False,), "Save more often, with save_steps."),
     "jit_mode_eval": ((False,), "Leave it off."),
     "past_index": ((-1,), "Carry the state in your own compute_loss."),
     "pipeline_parallel_size": ((1,), "Use tensor_parallel_size or fully_shard=True."),
-    "save_on_each_node": ((False,), "Put output_dir on a file system that all nodes share."),
     "train_sampling_strategy": (
         ("random", "sequential", "group_by_length"),
         "Use 'random', 'sequential' or 'group_by_length'.",

@@ -67,7 +67,7 @@ _EVER_REMOVED = {
     "fp16_backend": _unneeded(str, _AUTOCAST),
     "fp16_opt_level": _unneeded(str, _AUTOCAST),
     "save_safetensors": _unneeded(bool, "not needed: weights are always saved as safetensors"),
-    "overwrite_output_dir": _unneeded(bool, "kept for your script to read; the Trainer never did"),
+    "overwrite_output_dir": _unneeded(bool, "read as leave to replace another run's checkpoints"),
     "logging_dir": _unneeded(str, "given to TensorBoard"),
     "sharded_ddp": _unneeded(str, "read as zero_1 or fully_shard"),
 }

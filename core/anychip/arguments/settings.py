@@ -27,6 +27,8 @@ class Settings:
     activation_checkpointing: dict[str, Any] | None
     #: "no", "all" or "non_padding".
     count_tokens: str
+    auto_find_batch_size: bool
+    max_nonfinite_steps: int
     # Data
     seed: int
     data_seed: int | None
@@ -43,6 +45,8 @@ class Settings:
     concatenate_batches: bool
     # Output
     resume_from_checkpoint: Any
+    saves: bool
+    overwrite: bool
     save_only_model: bool
     save_total_limit: int | None
     save_only_best: bool
@@ -93,6 +97,8 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         compile=compile_options if args.torch_compile else chosen("compile"),
         activation_checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpointing else None,
         count_tokens={True: "all", False: "no"}.get(tokens, tokens),
+        auto_find_batch_size=args.auto_find_batch_size,
+        max_nonfinite_steps=_positive(args, "max_nonfinite_steps") if hasattr(args, "max_nonfinite_steps") else 10,
         seed=args.seed,
         data_seed=args.data_seed,
         seedable_sampler=loading.use_seedable_sampler,
@@ -106,6 +112,8 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         batch_eval_metrics=args.batch_eval_metrics,
         concatenate_batches=args.eval_do_concat_batches,
         resume_from_checkpoint=args.resume_from_checkpoint,
+        saves=args.save_strategy != "no",
+        overwrite=bool(getattr(args, "overwrite_output_dir", False)),
         save_only_model=args.save_only_model,
         save_total_limit=args.save_total_limit,
         save_only_best=args.save_strategy == "best",

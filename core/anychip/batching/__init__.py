@@ -3,7 +3,7 @@
 from anychip.batching.layout import StepLayout, chunks
 from anychip.batching.loader import Share, SharedLoader, any_batch, own_or_spare
 from anychip.batching.steps import Step, Steps, is_stored, length
-from anychip.batching.tensors import leaves, map_tensors, row_count, same_values, to_device
+from anychip.batching.tensors import leaves, map_tensors, row_count, same_values, take_rows, to_device
 
 __all__ = [
     "Share",
@@ -20,5 +20,6 @@ __all__ = [
     "own_or_spare",
     "row_count",
     "same_values",
+    "take_rows",
     "to_device",
 ]

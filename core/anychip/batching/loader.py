@@ -14,7 +14,7 @@ from anychip.batching.indexed import EpochSeededSampler, IndexedSteps
 from anychip.batching.layout import StepLayout
 from anychip.batching.prebatched import PrebatchedSteps
 from anychip.batching.steps import Collate, Step, Steps, loader_like
-from anychip.batching.streamed import StreamedSteps
+from anychip.batching.streamed import StreamedSteps, stream_loader
 from anychip.batching.tensors import to_device
 from anychip.contracts import Backend, Collectives, Groups
 from anychip.errors import DataError
@@ -98,6 +98,10 @@ class SharedLoader:
             self._steps[layout] = self._new_steps(layout)
         return self._steps[layout]
 
+    def stop_workers(self) -> None:
+        for steps in self._steps.values():
+            steps.stop_workers()
+
     def keep_last(self) -> None:
         """Include an incomplete last batch, whatever the original loader does."""
         self.layout = replace(self.layout, drop_last=False)
@@ -114,7 +118,8 @@ class SharedLoader:
         if group.size == 1 and loader.num_workers and layout.step_rows == layout.piece_rows:
             # Nothing has to be pooled, so the workers can collate.
             batching = {"batch_size": layout.piece_rows, "drop_last": layout.drop_last}
-            return PrebatchedSteps(loader_like(loader, collate_fn=collate, pin_memory=pin, **batching), layout, group)
+            reader = stream_loader(loader, collate_fn=collate, pin_memory=pin, **batching)
+            return PrebatchedSteps(reader, layout, group)
         return StreamedSteps(loader, layout, group, collate, self._split_stream)
 
     def _has_own_rows(self) -> bool:

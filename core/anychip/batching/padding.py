@@ -63,6 +63,9 @@ class Padding:
     def only(self, *, rows: bool, lengths: bool) -> "Padding":
         return replace(self, rows=self.rows if rows else None, multiple=self.multiple if lengths else 1)
 
+    def at_most(self, rows: int | None) -> "Padding":
+        return replace(self, rows=min(self.rows, rows)) if self.rows and rows else self
+
     def __bool__(self) -> bool:
         return self.rows is not None or self.multiple != 1
 

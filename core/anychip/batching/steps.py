@@ -1,11 +1,13 @@
 """What every source of steps has in common."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from anychip.batching.layout import StepLayout
@@ -31,6 +33,8 @@ class Steps(ABC):
         self.loader = loader
         self.layout = layout
         self.group = group
+        #: Of the epoch in hand.
+        self.number = 0
 
     @cached_property
     def count(self) -> int | None:
@@ -48,12 +52,35 @@ class Steps(ABC):
         """A choice that was made about the data, and its reason, for the plan."""
         return None
 
+    def stop_workers(self) -> None:
+        """End any persistent workers. The next epoch would start others."""
+
+    def own_state(self) -> dict[str, Any]:
+        """What the coming rows depend on, beside the global generators."""
+        generators = {name: getattr(holder, "generator", None) for name, holder in self._generator_holders().items()}
+        return {name: each.get_state() for name, each in generators.items() if isinstance(each, torch.Generator)}
+
+    def set_own_state(self, state: dict[str, Any]) -> None:
+        for name, holder in self._generator_holders().items():
+            if name in state and hasattr(holder, "generator"):
+                holder.generator = holder.generator or torch.Generator()  # A collator makes its own when first used.
+                holder.generator.set_state(state[name])
+
+    def _generator_holders(self) -> dict[str, Any]:
+        collator = getattr(self.loader, "collate_fn", None)
+        return {
+            "loader": self.loader,
+            "sampler": getattr(getattr(self.loader, "batch_sampler", None), "sampler", None),
+            "collator": getattr(collator, "data_collator", collator),
+        }
+
     def epoch(self, number: int, skip_rows: int = 0) -> Iterator[Step]:
         batches = getattr(self.loader, "batch_sampler", None)
         parts = [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
         for part in (self.loader, *parts, batches, getattr(batches, "sampler", None)):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(number)
+        self.number = number
         return self._start(skip_rows)
 
 
@@ -84,4 +111,14 @@ def loader_like(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
         "prefetch_factor",
         "persistent_workers",
     )
-    return DataLoader(loader.dataset, **{**{name: getattr(loader, name) for name in names}, **changes})
+    settings = {**{name: getattr(loader, name) for name in names}, **changes}
+    settings["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
+    return DataLoader(loader.dataset, **settings)
+
+
+def _start_worker(start: Callable[[int], None] | None, number: int) -> None:
+    # A signal to the job's process group would end the workers, and the step with them.
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)
+    if start is not None:
+        start(number)

@@ -12,9 +12,14 @@ from anychip.batching.layout import StepLayout
 from anychip.batching.steps import Collate, Step, Steps, length, loader_like
 from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
-from anychip.randomness import restoring_rng, rng_state, set_rng_state
+from anychip.randomness import RngState, restoring_rng, rng_state, set_rng_state
 
 _ENDED = object()
+
+
+def stream_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
+    """Its workers start afresh for each epoch: a resumed run could not rebuild what earlier ones left in them."""
+    return loader_like(loader, persistent_workers=False, **changes)
 
 
 class StreamedSteps(Steps):
@@ -29,7 +34,9 @@ class StreamedSteps(Steps):
         super().__init__(loader, layout, group)
         self._collate = collate
         # Workers take turns by whole steps, the one unit that no layout changes.
-        self._reader = loader_like(loader, batch_size=layout.step_rows, collate_fn=list, pin_memory=False)
+        self._reader = stream_loader(loader, batch_size=layout.step_rows, collate_fn=list, pin_memory=False)
+        #: The global generators as the stream sees them. Apart from the model's, it can be replayed alone.
+        self._rng: RngState | None = None
         #: Whether each process has its own part of the data, or all have the whole. `None` until rows tell.
         self.split = False if group.size == 1 else split
 
@@ -41,6 +48,7 @@ class StreamedSteps(Steps):
         if self.split is None:
             with restoring_rng():
                 self._open()
+            self._rng = None
             self.split = self.split or len(set(known)) > 1
         return self.layout.step_count(sum(known) if self.split else known[0])
 
@@ -54,6 +62,27 @@ class StreamedSteps(Steps):
             "the processes' streams begin alike, or dispatch_batches is set; rank 0 reads for all",
         )
 
+    def own_state(self) -> dict[str, Any]:
+        return {**super().own_state(), "stream": self._rng, "split": (self.group.size, self.split)}
+
+    def set_own_state(self, state: dict[str, Any]) -> None:
+        super().set_own_state(state)
+        self._rng = state.get("stream")
+        processes, split = state.get("split", (0, None))
+        if self.split is None and processes == self.group.size:
+            self.split = split
+
+    def _rows(self, batches: Iterator[list[Any]]) -> Iterator[Any]:
+        while True:
+            with restoring_rng():
+                if self._rng is not None:
+                    set_rng_state(self._rng)
+                batch = next(batches, None)
+                self._rng = rng_state()
+            if batch is None:
+                return
+            yield from batch
+
     def _start(self, skip_rows: int) -> Iterator[Step]:
         rows = self._pooled(self._open())
         next(islice(rows, skip_rows, skip_rows), None)
@@ -66,10 +95,10 @@ class StreamedSteps(Steps):
     def _open(self) -> Iterator[Any]:
         """This process's stream. The first time, its first rows are compared with the other processes'."""
         if self.split is not None:
-            return chain.from_iterable(iter(self._reader)) if self.split or self.group.rank == 0 else iter(())
+            return self._rows(iter(self._reader)) if self.split or self.group.rank == 0 else iter(())
         # With equal generators, a stream that shuffles or augments still gives every process the same rows.
         set_rng_state(self.group.broadcast_object(rng_state()))
-        rows = chain.from_iterable(self._reader)
+        rows = self._rows(iter(self._reader))
         first = _detached(islice(rows, self.layout.step_rows))
         everyone = self.group.all_gather_object(first)
         self.split = not all(same_values(everyone[0], theirs) for theirs in everyone[1:])

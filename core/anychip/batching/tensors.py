@@ -59,6 +59,19 @@ def row_count(batch: Any) -> int:
     return next((len(array) for array in arrays), 1)
 
 
+def take_rows(batch: Mapping[str, Any], chosen: list[int], rows: int) -> dict[str, Any]:
+    """Some of a batch's `rows`. What does not run along them is kept as it is."""
+
+    def take(value: Any) -> Any:
+        if isinstance(value, torch.Tensor | np.ndarray) and value.ndim and len(value) == rows:
+            return value[chosen]
+        if isinstance(value, list) and len(value) == rows:
+            return [value[row] for row in chosen]
+        return take_rows(value, chosen, rows) if isinstance(value, Mapping) else value
+
+    return {name: take(value) for name, value in batch.items()}
+
+
 def same_values(first: Any, second: Any) -> bool:
     """Whether two structures hold equal data. Objects that cannot be compared by value count as equal."""
     ours, theirs = list(leaves(first)), list(leaves(second))

@@ -1,16 +1,19 @@
 """Reading and writing the files in a checkpoint, under the stock Trainer's names."""
 
 import json
+import os
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 from safetensors import SafetensorError
 
-from anychip.checkpoints.folders import damaged
+from anychip.checkpoints.manifest import Entry, damaged
 from anychip.errors import CheckpointError, describe
 
 WEIGHTS = "model.safetensors"
@@ -22,14 +25,56 @@ LOSS_SCALE = "scaler.pt"
 _NUMPY_ARRAY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
 
 
-def load(file: Path) -> Any:
+class _Summing:
+    """A file that keeps the checksum of what is written to it."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.flush = file.flush
+        self.digest = xxhash.xxh3_128()
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        return self._file.write(data)
+
+
+def save_all(contents: Mapping[str, Any], folder: Path) -> dict[str, Entry]:
+    """Write each object to the file of its name, and wait until they are on the disk."""
+    entries = {}
+    # The zip format's own checksums are slow to make, and torch never reads them.
+    computes_crc = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        for name, content in contents.items():
+            with (folder / name).open("wb") as file:
+                torch.save(content, summing := _Summing(file))  # type: ignore[arg-type]
+                file.flush()
+                os.fsync(file.fileno())
+                entries[name] = {"size": file.tell(), "xxh3_128": summing.digest.hexdigest()}
+    finally:
+        torch.serialization.set_crc32_options(computes_crc)
+    return entries
+
+
+def optimizer_part(rank: int) -> str:
+    return f"optimizer-{rank}.pt"
+
+
+def load_optimizer(folder: Path) -> dict[str, Any]:
+    """The whole state, mapped from its files, so that a process reads only what it copies."""
+    paths = sorted(folder.glob("optimizer-*.pt")) or [folder / OPTIMIZER]
+    parts = [load(path, mmap=True) for path in paths]
+    return {**parts[0], "state": {index: state for part in parts for index, state in part["state"].items()}}
+
+
+def load(file: Path, *, mmap: bool = False) -> Any:
     if not file.is_file():
         raise damaged(file, "it is missing")
     try:
         if file.suffix == ".safetensors":
             return safetensors.torch.load_file(file)
         with torch.serialization.safe_globals(_NUMPY_ARRAY):
-            return torch.load(file, map_location="cpu", weights_only=True)
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, SafetensorError) as error:
         raise damaged(file, describe(error).splitlines()[0]) from error
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from anychip.contracts import Collectives, ModelParallel, Zero1
+from anychip.contracts import Groups, ModelParallel, Zero1
 from anychip.errors import CheckpointError
 
 # These describe how a step is computed here, not the training.
@@ -19,37 +19,64 @@ class ShardedOptimizer:
     names: Mapping[torch.Tensor, str]
     sharding_of: Callable[[torch.Tensor], ModelParallel]
     zero_1: Zero1
-    data_group: Collectives
+    groups: Groups
 
     def _named(self) -> list[tuple[str, torch.Tensor]]:
         parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         return [(self.names.get(parameter, f"#{index}"), parameter) for index, parameter in enumerate(parameters)]
 
+    def _state_of(self, saved: dict[str, Any], index: int, name: str, parameter: torch.Tensor) -> dict[str, Any]:
+        return {
+            key: self.sharding_of(parameter).gather(name, value) if _per_element(value) else value
+            for key, value in saved["state"].get(index, {}).items()
+        }
+
+    def _with_names(self, saved: dict[str, Any], states: dict[int, Any]) -> dict[str, Any]:
+        names = [name for name, _ in self._named()]
+        groups = [{**g, "param_names": [names[index] for index in g["params"]]} for g in saved["param_groups"]]
+        return {**saved, "state": states, "param_groups": groups, "class_name": type(self.optimizer).__name__}
+
     def whole_state_dict(self, keep: bool) -> dict[str, Any]:
         """All processes call this; those that `keep` get it. One parameter is gathered at a time."""
-        saved, named = self.optimizer.state_dict(), self._named()
-        states = {}
-        for index, (name, parameter) in enumerate(named):
-            state = {
-                key: _on_host(self.sharding_of(parameter).gather(name, value) if _per_element(value) else value)
-                for key, value in saved["state"].get(index, {}).items()
-            }
+        saved, states = self.optimizer.state_dict(), {}
+        for index, (name, parameter) in enumerate(self._named()):
+            state = self._state_of(saved, index, name, parameter)
             if (holder := self.zero_1.holder(parameter)) is not None:
-                state = self.data_group.broadcast_object(state, holder)
+                state = self.groups.data.broadcast_object(_on_host(state), holder)
             if keep and state:
-                states[index] = state
-        groups = [{**g, "param_names": [named[index][0] for index in g["params"]]} for g in saved["param_groups"]]
-        return {**saved, "state": states, "param_groups": groups}
+                states[index] = _on_host(state)
+        return self._with_names(saved, states)
+
+    def own_state_dict(self) -> dict[str, Any]:
+        """This process's share. Each parameter's state is whole, in one of the processes that hold any of it."""
+        saved, named, states = self.optimizer.state_dict(), self._named(), {}
+        world, width = self.groups.world, self.groups.tensor.size
+        loads = [0] * world.size
+        for index, size in enumerate(world.broadcast_object([parameter.numel() for _, parameter in named])):
+            name, parameter = named[index]
+            holder = self.zero_1.holder(parameter)
+            ranks = range(world.size) if holder is None else range(holder * width, (holder + 1) * width)
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += size
+            if (state := self._state_of(saved, index, name, parameter)) and writer == world.rank:
+                states[index] = _on_host(state)
+        return self._with_names(saved, states)
 
     def load_whole_state_dict(self, saved: dict[str, Any]) -> list[int]:
         """Returns, for each parameter group here, the index of the saved group that it continues."""
-        named = self._named()
+        named, kind = self._named(), type(self.optimizer).__name__
+        if (saved_kind := saved.pop("class_name", kind)) != kind:
+            raise CheckpointError(
+                f"The checkpoint's optimizer is {saved_kind}, and this one is {kind}. Use the same, or load only "
+                "the weights with from_pretrained."
+            )
         places = _places(saved, [name for name, _ in named])
         states = {}
         for index, (name, parameter) in enumerate(named):
             state = saved["state"].get(places[name][1])
-            if state and self.zero_1.holder(parameter) in (None, self.data_group.rank):
-                states[index] = scatter_state(self.sharding_of(parameter), name, state, parameter)
+            if state and self.zero_1.holder(parameter) in (None, self.groups.data.rank):
+                own = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
+                states[index] = scatter_state(self.sharding_of(parameter), name, own, parameter)
 
         groups, origins, last = [], [], len(saved["param_groups"]) - 1
         for position, group in enumerate(self.optimizer.state_dict()["param_groups"]):
@@ -94,5 +121,5 @@ def _per_element(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0
 
 
-def _on_host(value: Any) -> Any:
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+def _on_host(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in state.items()}

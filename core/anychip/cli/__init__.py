@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 
 from anychip import discovery
 from anychip.errors import AnychipError
@@ -18,13 +19,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     listing = commands.add_parser("backends", help="list the backends, and say why each is usable or not")
     listing.add_argument("--json", action="store_true", help="print a JSON list")
+    saved = commands.add_parser("checkpoints", help="list a folder's checkpoints, and verify each")
+    saved.add_argument("folder", type=Path)
+    saved.add_argument("--json", action="store_true", help="print a JSON list")
     commands.add_parser("train", add_help=False, help="fine-tune a model on data files")
 
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
-        _print_backends(parser.parse_args(words).json)
+        found = parser.parse_args(words)
+        if found.command == "checkpoints":
+            from anychip.cli.checkpoints import list_checkpoints
+
+            return list_checkpoints(found.folder, found.json)
+        _print_backends(found.json)
     except AnychipError as error:
         print(f"anychip: error: {error}", file=sys.stderr)
         return 2

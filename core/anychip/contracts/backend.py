@@ -108,6 +108,9 @@ class Backend:
         """Whether an error means that the device is full. `torch.OutOfMemoryError` always does."""
         return False
 
+    def release_memory(self) -> None:
+        """Give back what the allocator has cached, before a step that ran out of memory is tried again."""
+
     def place(self, model: torch.nn.Module) -> None:
         """Move a model to the device, in place. Tied weights stay tied."""
         names: dict[torch.Tensor, list[str]] = {}

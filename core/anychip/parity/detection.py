@@ -41,6 +41,8 @@ def find_weighting(
             continue
         if errors:
             best = min(errors, key=errors.__getitem__)
+            if sample.one_row:
+                return best
             if errors[best] <= tolerance(half_precision):
                 return replace(best, exact=True)
             # Taking a loss for a sum by mistake would scale the step, so that needs a clear case.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from anychip.batching import row_count
+from anychip.batching import row_count, take_rows
 from anychip.parity.weighting import IGNORED
 
 _MOST_ROWS = 5
@@ -20,6 +20,8 @@ Batch = dict[str, Any]
 class Sample:
     whole: Batch
     pieces: tuple[Batch, Batch]
+    #: The pieces are the same row with different labels, which tells nothing of how rows affect each other.
+    one_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,26 @@ def _join(name: str, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def samples(batch: Any, column: str | None, rules: LabelRules) -> Iterator[Sample]:
-    """Samples to try in turn, each closer to the real batch than the one before."""
+    """Samples to try in turn: each closer to the real batch than the one before, and then smaller ones."""
     if not isinstance(batch, Mapping):
         return
     rows = row_count(batch)
     chosen = _varied_rows(batch, column, rows)
+    yield from _samples_of(batch, chosen, column, rules)
+    if len(chosen) > 2:
+        yield from _samples_of(batch, chosen[:2], column, rules)
+    if column and _may_ignore_labels(batch, column, rules.knows_ignored):
+        row = take_rows(batch, chosen[:1], rows)
+        whole = _unevenly_labelled(_shortened(row) or row, column, batch[column][batch[column] != IGNORED][0], 0)
+        early = torch.arange(whole[column].shape[1]) < 2
+        first, second = ({**whole, column: whole[column].masked_fill(mask, IGNORED)} for mask in (~early, early))
+        yield Sample(whole, (first, second), one_row=True)
+
+
+def _samples_of(batch: Mapping[str, Any], chosen: list[int], column: str | None, rules: LabelRules) -> Iterator[Sample]:
+    rows = row_count(batch)
     cut = len(chosen) // 2
-    few = _take(batch, chosen, rows)
+    few = take_rows(batch, chosen, rows)
     versions = [short, few] if (short := _shortened(few)) else [few]
     if column and _may_ignore_labels(batch, column, rules.knows_ignored):
         label = batch[column][batch[column] != IGNORED][0]
@@ -74,7 +89,7 @@ def samples(batch: Any, column: str | None, rules: LabelRules) -> Iterator[Sampl
         versions = [{**version, column: labels} for version in versions]
     for whole in versions:
         halves = (range(cut), range(cut, len(chosen)))
-        first, second = (_take(whole, list(half), len(chosen)) for half in halves)
+        first, second = (take_rows(whole, list(half), len(chosen)) for half in halves)
         yield Sample(whole, (first, second))
 
 
@@ -85,17 +100,6 @@ def _varied_rows(batch: Mapping[str, Any], column: str | None, rows: int) -> lis
         labels = batch[column].tolist()
         order.sort(key=lambda row: (labels[row] == IGNORED, labels.index(labels[row]) != row))
     return (order * 2)[: min(max(rows, 2), _MOST_ROWS)]
-
-
-def _take(batch: Mapping[str, Any], chosen: list[int], rows: int) -> Batch:
-    def take(value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.ndim and len(value) == rows:
-            return value[chosen]
-        if isinstance(value, list) and len(value) == rows:
-            return [value[row] for row in chosen]
-        return _take(value, chosen, rows) if isinstance(value, Mapping) else value
-
-    return {name: take(value) for name, value in batch.items()}
 
 
 def _shortened(batch: Batch) -> Batch | None:

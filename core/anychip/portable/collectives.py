@@ -47,6 +47,9 @@ class SingleProcess(Collectives):
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         return tensor
 
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return list(numbers)
+
     def barrier(self) -> None:
         pass
 

@@ -22,5 +22,9 @@ class DeviceModuleBackend(Backend):
     def set_rng_state(self, state: Any) -> None:
         self.module.set_rng_state(state, self.device)
 
+    def release_memory(self) -> None:
+        if hasattr(self.module, "empty_cache"):
+            self.module.empty_cache()
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and any(text in str(error) for text in self.out_of_memory_texts)

@@ -101,14 +101,15 @@ class PlacedModel:
                     if old in optimizer.state:
                         optimizer.state[new] = scatter_state(self.sharding, names[new], optimizer.state.pop(old), new)
 
-    def for_training(self, options: DataParallelOptions) -> nn.Module:
+    def for_training(self, options: DataParallelOptions, *, during_backward: bool = True) -> nn.Module:
         """The module to call in training, which averages gradients during backward where it can."""
         parts = self._parts
         group = parts.groups.data
         if group.size == 1 or self.sharding.averages_gradients:
             return self.model
         self.stop_training()  # Two wrappers must not listen to the same gradients.
-        if parts.new_model_parallel is None and any(weight.requires_grad for weight in self.model.parameters()):
+        trains = any(weight.requires_grad for weight in self.model.parameters())
+        if during_backward and parts.new_model_parallel is None and trains:
             _use_non_reentrant_checkpoints(self.model)
             self._data_parallel = group.data_parallel(self.model, options)
         if self._data_parallel:

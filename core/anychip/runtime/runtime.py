@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,19 +17,12 @@ from torch.utils.data import DataLoader
 from anychip.arguments.choices import Choices
 from anychip.arguments.request import keyword_choices
 from anychip.batching import to_device
-from anychip.checkpoints import files, folders
 from anychip.contracts import Backend, Collectives, DataParallelOptions
-from anychip.errors import CheckpointError, SettingError
+from anychip.errors import SettingError
 from anychip.plan import Plan
-from anychip.randomness import set_rng_state
+from anychip.runtime.loop_checkpoints import LoopCheckpoints
 from anychip.runtime.parts import Parts, assemble
 from anychip.runtime.placed_model import PlacedModel
-from anychip.runtime.training_state import (
-    gather_training_state,
-    load_training_state,
-    open_checkpoint,
-    write_training_state,
-)
 from anychip.runtime.updater import Updater
 
 
@@ -56,6 +48,7 @@ class Runtime:
         self._parts = assemble(explicit)
         self._models: dict[nn.Module, PlacedModel] = {}
         self._updaters: dict[torch.optim.Optimizer, Updater] = {}
+        self._checkpoints = LoopCheckpoints(self._parts)
 
     @property
     def backend(self) -> Backend:
@@ -182,26 +175,15 @@ class Runtime:
         scheduler: Any = None,
         *,
         extra: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        keep: int | None = None,
     ) -> None:
-        """Write a checkpoint that any layout can load. `extra` is any JSON data. Every process calls this."""
-        path, world, placed = Path(folder).resolve(), self.collectives, self._placed(model)
-        try:
-            json.dumps(dict(extra or {}))
-        except TypeError as error:
-            raise CheckpointError(f"`extra` must be JSON data ({error}). Convert it first.") from error
-        if strangers := world.broadcast_object(folders.foreign_files(path)):
-            raise CheckpointError(
-                f"Saving would replace {path}, which holds {strangers[0]!r} of your own. Choose another folder."
-            )
-        if not self.backend.capabilities.real_results:
-            return
-        weights = placed.whole_state_dict(keep=world.rank == 0)
-        state = gather_training_state(self._parts, self._updater(optimizer) if optimizer else None, scheduler)
-        if world.rank == 0:
-            with folders.staged(path, {"extra": dict(extra or {})}) as staging:
-                files.save_weights(placed.model, weights, staging)
-                write_training_state(state, staging)
-        world.barrier()
+        """Write a checkpoint that any layout can load. `extra` is any JSON data. Every process calls this.
+
+        With `step` it is `checkpoint-<step>` in the folder, where this run then keeps its newest `keep`.
+        """
+        path, updater = Path(folder).resolve(), self._updater(optimizer) if optimizer else None
+        self._checkpoints.save(path, self._placed(model), updater, scheduler, extra=extra or {}, step=step, keep=keep)
 
     def load(
         self,
@@ -209,17 +191,15 @@ class Runtime:
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None = None,
         scheduler: Any = None,
+        *,
+        missing_ok: bool = False,
     ) -> dict[str, Any]:
-        """Restore a checkpoint, and the random generators with it. Returns the `extra` that was saved."""
-        path, placed = Path(folder), self._placed(model)
-        manifest = open_checkpoint(self._parts, path) or {}
-        with placed.accepting_whole_weights():
-            files.load_weights(placed.model, path)
-        if generators := load_training_state(
-            self._parts, path, self._updater(optimizer) if optimizer else None, scheduler
-        ):
-            set_rng_state(generators, self.backend)
-        return dict(manifest.get("extra", {}))
+        """Restore a checkpoint, or a folder's newest whole one, with the random generators.
+
+        Returns the `extra` that was saved. With `missing_ok`, finding no checkpoint gives an empty one.
+        """
+        path, updater = Path(folder).resolve(), self._updater(optimizer) if optimizer else None
+        return self._checkpoints.load(path, self._placed(model), updater, scheduler, missing_ok=missing_ok)
 
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name!r} on {self.device} in {self.precision}>"

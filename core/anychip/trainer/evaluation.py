@@ -10,15 +10,18 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from anychip.arguments.choices import refuse
-from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare
+from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare, row_count
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
 from anychip.parity.weighting import IGNORED, candidates
+from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.data_checks import empty
-from anychip.trainer.loss_trials import padding_for, weighting_for
+from anychip.trainer.loss_trials import loss_communicates, padding_for, weighting_for
+from anychip.trainer.memory import RowLimit
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
+from anychip.trainer.stopping import EvaluationCutShortError
 
 _SAMPLED_BATCHES = 4
 
@@ -51,6 +54,7 @@ class EvaluationLoop:
         self._sample: list[Any] = []
         self._rows = 0
         self._padding: Padding | None = None
+        self._limit = RowLimit(session, "evaluation")
 
     def run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
         trainer, placed = self._trainer, self._session.placed()
@@ -68,6 +72,7 @@ class EvaluationLoop:
         by_batch = self._settings.batch_eval_metrics
         with self._session.running(), autocast_forward(trainer.model, self._parts):
             for step, last in _marking_last(loader.steps(loader.layout).epoch(0)):
+                self._give_way_to_a_stop()
                 outputs = self._evaluate(loader.in_step(step), loader.layout.piece_rows)
                 self._session.notify("on_prediction_step")
                 if by_batch:
@@ -87,22 +92,44 @@ class EvaluationLoop:
         named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, self._rows)  # type: ignore[arg-type]
 
+    def _give_way_to_a_stop(self) -> None:
+        stop = self._session.stop
+        if stop.may_cut_evaluation:
+            stop.count(self._parts.groups.world.sum_numbers(stop.votes()))
+            if stop.agreed:
+                raise EvaluationCutShortError
+
     def _evaluate(self, step: Step, piece_rows: int) -> dict[str, Any]:
         group = self._parts.groups.data
         batch = own_or_spare(step.pieces, group)
         if self._padding is None:
+            self._limit.find_obstacle(lambda: loss_communicates(self._session, batch, training=False))
             self._padding = self._session.wanted_padding(piece_rows)
             if self._padding:
                 self._padding = padding_for(self._session, any_batch([batch], group), self._padding, training=False)
         self._parts.share.set(spare=not step.pieces)
         try:
-            result = self._predict(batch, self._padding.apply(batch), sum(step.piece_rows))
+            own = self._predict_within_limit(batch, sum(step.piece_rows) or row_count(batch), self._padding)
         finally:
             self._parts.share.set()
-        results = [each for each in group.all_gather_object(result if step.pieces else None) if each is not None]
+        results = [each for theirs in group.all_gather_object(own if step.pieces else []) for each in theirs]
         self._rows += step.rows
         self._losses += [each.loss for each in results if each.loss is not None]
         return _joined([each.outputs for each in results])
+
+    def _predict_within_limit(self, batch: Any, rows: int, padding: Padding) -> list[Result]:
+        limit, backend = self._limit, self._parts.backend
+        generators = rng_state(backend) if limit.retries else {}
+
+        def attempt() -> list[Result]:
+            results = []
+            # A sharded model needs as many passes in each process.
+            for piece, count in [(batch, rows)] if self._parts.new_model_parallel else limit.cut(batch, rows):
+                limit.in_hand = (piece, count)
+                results.append(self._predict(piece, padding.at_most(limit.rows).apply(piece), count))
+            return results
+
+        return limit.run(attempt, lambda: set_rng_state(generators, backend))
 
     def _predict(self, batch: Any, padded: Padded, rows: int) -> Result:
         trainer, include = self._trainer, self._settings.include_for_metrics

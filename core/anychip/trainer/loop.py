@@ -1,5 +1,7 @@
 """The training loop: epochs, steps, and the stock Trainer's callback events around them."""
 
+import copy
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -12,11 +14,14 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from anychip.batching import Step
 from anychip.randomness import RngState, rng_state, set_rng_state
-from anychip.trainer import checkpointing, setup
-from anychip.trainer.checkpointing import Position, Resume, Run
+from anychip.runtime.storage import open_checkpoint
+from anychip.trainer import changes, resuming, setup
+from anychip.trainer.checkpointing import Checkpoints
 from anychip.trainer.data_checks import nothing_labelled
+from anychip.trainer.run_record import Position, Run
 from anychip.trainer.session import Session
 from anychip.trainer.stepping import Stepper
+from anychip.trainer.stopping import EvaluationCutShortError
 from anychip.trainer.tally import Tally
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
@@ -24,38 +29,42 @@ _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "s
 
 class TrainingLoop:
     def __init__(
-        self,
-        session: Session,
-        resume: Resume | None,
-        trial: Any,
-        ignore_keys: list[str] | None,
-        cleanup: ExitStack,
+        self, session: Session, resume_from: Any, trial: Any, ignore_keys: list[str] | None, cleanup: ExitStack
     ) -> None:
-        self._session, self._trainer, self._trial, self._ignore_keys = (
-            session,
-            session.trainer,
-            trial,
-            ignore_keys,
-        )
-        self._settings = session.settings()
+        self._session, self._trainer, self._settings = session, session.trainer, session.settings()
+        self._trial, self._ignore_keys = trial, ignore_keys
+        self._checkpoints = Checkpoints(session, trial, cleanup)
+        resume_from = session.parts.groups.world.broadcast_object(resume_from)
+        if self._settings.saves and session.parts.backend.capabilities.real_results:
+            self._checkpoints.take_folder()
+        resume = resuming.find_resume(session, resume_from, self._checkpoints.run_folder)
         self._resumed = resume is not None
-        self._run = resume.run if resume else Run()
-        session.resumed_step_rows = self._run.step_rows
+        self._written: tuple[int, Position] | None = None
+        self._run = run = resume.run if resume else Run()
+        session.resumed_step_rows, session.rows_that_fit = run.step_rows, run.rows_that_fit
         session.private.begin_training()
+        cleanup.callback(session.stop_workers)
         self._loader, self._steps = setup.open_data(session)
-        self._run.step_rows = self._steps.layout.step_rows
+        changes.settle_settings(session, run)
+        if not changes.settle_data(session, run, self._loader):
+            setup.check_labels(session, self._loader)
+        run.step_rows = self._steps.layout.step_rows
         self._duration = setup.plan_duration(session, self._steps)
         self._updater = setup.create_updater(session, self._duration)
         self._trainer.state = setup.fresh_state(session)
-        self._saved_rng = checkpointing.restore(session, resume, self._updater) if resume else None
-        self._position = self._run.position = self._starting_position()
-        if resume and resume.weights_only:
-            for _ in range(self._trainer.state.global_step):
-                self._advance_schedule()
-        self._stepper = Stepper(session, self._updater, self._steps.layout, self._run.weighting, cleanup)
+        self._saved_rng = resuming.restore(session, resume, self._updater) if resume else None
+        #: The host's generators before the epoch's order was drawn, and before the next step was loaded.
+        self._data_rng = {name: (self._saved_rng or {}).get(name) for name in ("epoch_start", "before_read_ahead")}
+        self._position = run.position = self._starting_position()
+        for _ in range(self._trainer.state.global_step if run.weights_only else 0):
+            self._advance_schedule()
+        self._stepper = Stepper(session, self._updater, self._steps.layout, run, cleanup)
         cleanup.enter_context(session.running())
-        self._tally = Tally(session)
+        self._tally = Tally(session, run.tally, self._trainer.state.global_step if resume else None)
         setup.announce(session, self._loader, self._duration, trial)
+        self._checkpoints.begin(run, resume)
+        setup.show_plan(session)
+        cleanup.enter_context(session.stop.listening())
 
     def _starting_position(self) -> Position:
         position = self._run.position
@@ -69,7 +78,9 @@ class TrainingLoop:
         self._started = time.time()
         self._session.notify("on_train_begin")
         if self._settings.eval_on_start:
-            private.evaluate(self._trial, self._ignore_keys, skip_scheduler=True)
+            self._evaluate_on_start()
+        if self._run.pending:
+            self._serve_pending()
         while self._has_more_to_do():
             self._epoch()
 
@@ -80,10 +91,33 @@ class TrainingLoop:
         private.add_memory_metrics(metrics)
         trainer.log(metrics)
         if self._settings.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
-            private.load_weights(Path(trainer.state.best_model_checkpoint))
+            private.load_weights(open_checkpoint(self._session.parts, Path(trainer.state.best_model_checkpoint)).folder)
         self._session.notify("on_train_end")
         private.finish_pushing()
         return TrainOutput(trainer.state.global_step, self._tally.mean_loss, metrics)
+
+    def _evaluate_on_start(self) -> None:
+        try:
+            with self._session.stop.cutting_evaluation():
+                self._session.private.evaluate(self._trial, self._ignore_keys, skip_scheduler=True)
+        except EvaluationCutShortError:
+            raise self._session.stop.ending() from None  # Nothing new is there to save.
+
+    def _serve_pending(self) -> None:
+        """Do what the run was about to do when it was stopped."""
+        vars(self._trainer.control).update(dict.fromkeys(self._run.pending, True))
+        self._run.pending, saved, backend = [], self._saved_rng or {}, self._session.parts.backend
+        if saved:
+            self._set_rng(saved)
+        self._log_evaluate_save()
+        saved.update(rng_state(backend))
+
+    def _rng(self) -> RngState:
+        return {**rng_state(), "own": self._steps.own_state()}
+
+    def _set_rng(self, state: RngState) -> None:
+        set_rng_state(state, self._session.parts.backend)
+        self._steps.set_own_state(state.get("own", {}))
 
     def _has_more_to_do(self) -> bool:
         trainer = self._trainer
@@ -93,7 +127,7 @@ class TrainingLoop:
     def _epoch(self) -> None:
         saved, self._saved_rng = self._saved_rng, None
         if saved and not self._position.rows:
-            set_rng_state(saved, self._session.parts.backend)
+            self._set_rng(saved)
         self._session.notify("on_epoch_begin")
         steps, upcoming = self._begin_reading(saved if self._position.rows else None)
         if upcoming is None and not self._position.rows:
@@ -101,7 +135,8 @@ class TrainingLoop:
         control = self._trainer.control
         while upcoming is not None and not (control.should_epoch_stop or control.should_training_stop):
             # One step is read ahead, as in the stock Trainer, whose random draws come in this order.
-            self._run.before_read_ahead = rng_state()
+            self._stop_if_asked()
+            self._data_rng["before_read_ahead"] = self._rng()
             step, upcoming = upcoming, next(steps, None)
             self._step(self._loader.in_step(step), ends_epoch=upcoming is None)
             control = self._trainer.control
@@ -109,19 +144,20 @@ class TrainingLoop:
             self._position = self._run.position = Position(self._position.epoch + 1)
         self._session.notify("on_epoch_end")
         self._log_evaluate_save()
+        self._stop_if_asked()
 
     def _begin_reading(self, saved: RngState | None) -> tuple[Iterator[Step], Step | None]:
         """The epoch's remaining steps. In a resumed one, each random draw is made from the state it first had."""
         if saved and saved.get("epoch_start"):
-            set_rng_state(saved["epoch_start"])
-        self._run.epoch_start = rng_state()
+            self._set_rng(saved["epoch_start"])
+        self._data_rng["epoch_start"] = self._rng()
         steps = self._steps.epoch(self._position.epoch, self._position.rows)
         if saved and saved.get("before_read_ahead"):
-            set_rng_state(saved["before_read_ahead"])
-        self._run.before_read_ahead = rng_state()
+            self._set_rng(saved["before_read_ahead"])
+        self._data_rng["before_read_ahead"] = self._rng()
         first = next(steps, None)
         if saved:
-            set_rng_state(saved, self._session.parts.backend)
+            self._set_rng(saved)
         if (note := self._steps.note()) is not None:
             self._session.plan.record("training data", *note)
         return steps, first
@@ -141,7 +177,7 @@ class TrainingLoop:
         state, position = self._trainer.state, self._position
         self._session.notify("on_step_begin")
         verdict = self._stepper.run(step)
-        self._tally.add(step, verdict)
+        self._tally.add(step, verdict, self._stepper.was_split)
         if not (self._tally.saw_labels or self._resumed) and (ends_epoch or state.global_step + 1 == state.max_steps):
             raise nothing_labelled()
         if verdict is None or verdict.goes_ahead:
@@ -169,16 +205,49 @@ class TrainingLoop:
             trainer.log(self._tally.take_logs(), self._started)
             self._agree_on_control()
         if trainer.control.should_evaluate:
-            is_best = private.is_new_best(private.evaluate(self._trial, self._ignore_keys), self._trial)
+            is_best = private.is_new_best(self._evaluate(), self._trial)
             if self._settings.save_only_best:
                 trainer.control.should_save = is_best
                 if is_best:  # transformers 4.57 forgets this one.
                     trainer.state.best_global_step = trainer.state.global_step
             self._agree_on_control()
         if trainer.control.should_save:
-            private.save_checkpoint(self._trial)
-            self._session.notify("on_save")
+            self._save()
             self._agree_on_control()
+
+    def _evaluate(self) -> Any:
+        before = rng_state(self._session.parts.backend)
+        try:
+            with self._session.stop.cutting_evaluation():
+                return self._session.private.evaluate(self._trial, self._ignore_keys)
+        except EvaluationCutShortError:
+            set_rng_state(before, self._session.parts.backend)
+        self._trainer.control.should_evaluate = True
+        raise self._save_to_stop()
+
+    def _save(self) -> None:
+        self._session.private.save_checkpoint(self._trial)
+        self._checkpoints.announce()
+
+    def _stop_if_asked(self) -> None:
+        if self._session.stop.agreed:
+            raise self._save_to_stop()
+
+    def _save_to_stop(self) -> SystemExit:
+        state, control, parts = self._trainer.state, self._trainer.control, self._session.parts
+        flags = ("should_evaluate", "should_save", *["should_training_stop"] * (state.global_step < state.max_steps))
+        self._run.pending = [name for name in flags if getattr(control, name)]
+        if parts.backend.capabilities.real_results:
+            if self._run.pending or self._run.weights_only or self._written != (state.global_step, self._position):
+                self._save()
+            if parts.processes.rank == 0:
+                print(
+                    f"anychip: stopped at step {state.global_step}, and saved {self._checkpoints.last}. To go on, run "
+                    "again with resume_from_checkpoint='auto', or the flag --resume-from-checkpoint auto.",
+                    file=sys.stderr,
+                )
+            parts.groups.world.barrier()  # The launcher ends the others when the first one exits.
+        return self._session.stop.ending()
 
     def _only_compile(self) -> None:
         """Evaluation has graphs of its own. Its results must not reach a schedule, a search or a checkpoint."""
@@ -188,12 +257,13 @@ class TrainingLoop:
 
     def _agree_on_control(self) -> None:
         """A callback may ask in one process only, and the others would wait for it for ever."""
-        parts, control = self._session.parts, self._trainer.control
-        if parts.groups.world.size > 1:
-            asked = parts.groups.world.sum_numbers([bool(getattr(control, name)) for name in _CONTROL_FLAGS])
-            vars(control).update(zip(_CONTROL_FLAGS, map(bool, asked), strict=True))
+        control, stop = self._trainer.control, self._session.stop
+        flags = [bool(getattr(control, name)) for name in _CONTROL_FLAGS]
+        asked = self._session.parts.groups.world.sum_numbers([*flags, *stop.votes()])
+        vars(control).update(zip(_CONTROL_FLAGS, map(bool, asked), strict=False))
+        stop.count(asked[len(flags) :])
 
-    def write_checkpoint(self, trial: Any) -> None:
-        self._tally.catch_up()
-        self._run.weighting = self._stepper.weighting
-        checkpointing.write(self._session, self._run, self._updater, trial)
+    def write_checkpoint(self) -> None:
+        self._run.tally = self._tally.to_save()
+        self._checkpoints.write(self._run, self._updater, {**self._data_rng, "own": self._steps.own_state()})
+        self._written = (self._trainer.state.global_step, copy.copy(self._position))

@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from anychip.batching import leaves, same_values
+from anychip.batching import any_batch, leaves, same_values
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import LabelRules, Weighting, find_weighting, gradient_sketch, harmless_padding, pooled, repeatable
+from anychip.parity.samples import samples
 from anychip.randomness import rng_state
 from anychip.trainer.session import Session
 
@@ -92,6 +94,22 @@ def padding_for(session: Session, batch: Any, wanted: Padding, *, training: bool
         reason = f"the backend wants few shapes, but {why}; pad to one length yourself to spare it"
     session.plan.record("padding" if training else "evaluation padding", " and ".join(used) or "none", reason)
     return padding
+
+
+class _Listening(TorchDispatchMode):
+    heard = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.heard = self.heard or "c10d" in func.namespace
+        return func(*args, **(kwargs or {}))
+
+
+def loss_communicates(session: Session, batch: Any, *, training: bool) -> bool:
+    """Whether a pass waits for the other processes, as one that gathers negatives or metrics does."""
+    sample = next(samples(any_batch([batch], session.parts.groups.data), None, LabelRules()), None)
+    with _undisturbed(session, session.trainer.model, training), _Listening() as listening, suppress(Exception):
+        _Subject(session, session.trainer.model, training).measure(sample.pieces[0] if sample else batch)
+    return any(session.parts.groups.world.all_gather_object(listening.heard))
 
 
 def _try(session: Session, training: bool, attempt: Callable[[_Subject], T], passed: Callable[[T], bool | None]) -> T:

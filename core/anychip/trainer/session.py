@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import transformers
@@ -22,6 +23,8 @@ from anychip.runtime.processes import require_agreement
 from anychip.runtime.runtime import Runtime, parts_of
 from anychip.trainer.binding import bind, choose_runtime
 from anychip.trainer.data_checks import CheckedCollator, LabelCheck
+from anychip.trainer.memory import is_out_of_memory, outside_a_pass
+from anychip.trainer.stopping import Stop
 from anychip.trainer.upstream import Private
 
 
@@ -38,6 +41,10 @@ class Session:
         self._placed: PlacedModel | None = None
         #: The rows of a step in the checkpoint being resumed, which win over the arguments.
         self.resumed_step_rows: int | None = None
+        #: For "training" and "evaluation", once more rows have run out of memory.
+        self.rows_that_fit: dict[str, int] = {}
+        self.stop = Stop()
+        self._loaders: WeakSet[SharedLoader] = WeakSet()
         self.read_arguments(args)
 
     def read_arguments(self, args: Any, *, keep_plan: bool = False) -> None:
@@ -120,17 +127,12 @@ class Session:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The backend's context for training or evaluation."""
-        backend = self.parts.backend
         try:
-            with backend.running(self.trainer.model):
+            with self.parts.backend.running(self.trainer.model):
                 yield
         except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or backend.is_out_of_memory(error):
-                warnings.warn(
-                    f"{backend.device} is out of memory. Lower the per-device batch size and raise "
-                    "gradient_accumulation_steps, which gives the same result.",
-                    stacklevel=2,
-                )
+            if is_out_of_memory(self, error):
+                raise outside_a_pass(self, error) from error
             raise
 
     def wanted_padding(self, rows: int) -> Padding:
@@ -166,10 +168,17 @@ class Session:
         """`seeded` gives a shuffling loader the order that `Accelerator.prepare` would."""
         settings = self.settings()
         seed = torch.initial_seed() if settings.data_seed is None else settings.data_seed
-        return self.parts.share_loader(
+        shared = self.parts.share_loader(
             loader,
             per_process=True,
             seed=seed if seeded and settings.seedable_sampler else None,
             split_stream=False if settings.dispatch_batches else None,
             collate=CheckedCollator(loader.collate_fn, self.label_check()) if isinstance(loader, DataLoader) else None,
         )
+        self._loaders.add(shared)
+        return shared
+
+    def stop_workers(self) -> None:
+        """Left to the garbage collector, each would hold up some later moment for seconds."""
+        for loader in self._loaders:
+            loader.stop_workers()

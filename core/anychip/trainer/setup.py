@@ -35,14 +35,13 @@ def open_data(session: Session) -> tuple[SharedLoader, Steps]:
     loader = session.share_loader(trainer.get_train_dataloader(), seeded=False)
     layout = session.step_layout(getattr(loader, "batch_size", None), loader.layout.drop_last)
     steps = loader.steps(layout)
-    _check_labels(session, loader)
     session.record_step_layout(layout)
     if steps.count == 0:
         raise no_steps(steps)
     return loader, steps
 
 
-def _check_labels(session: Session, loader: SharedLoader) -> None:
+def check_labels(session: Session, loader: SharedLoader) -> None:
     check, held_out = session.label_check(), session.trainer.eval_dataset
     if not check.check_set(getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)):
         raise data_checks.nothing_labelled()
@@ -90,7 +89,7 @@ def fresh_state(session: Session) -> TrainerState:
 
 
 def announce(session: Session, loader: SharedLoader, duration: Duration, trial: Any) -> None:
-    """Complete the state, give the callbacks what they are handed with each event, and show the plan."""
+    """Complete the state, and give the callbacks what they are handed with each event."""
     trainer, settings = session.trainer, session.settings()
     state, handler = trainer.state, trainer.callback_handler
     state.is_hyper_param_search = trial is not None
@@ -105,8 +104,13 @@ def announce(session: Session, loader: SharedLoader, duration: Duration, trial: 
         trainer.lr_scheduler,
     )
     handler.train_dataloader = loader
+    # transformers' own answer to SIGTERM, for enable_jit_checkpoint, would take the signal from ours.
+    handler.callbacks[:] = [each for each in handler.callbacks if type(each).__name__ != "JITCheckpointCallback"]
     for callback in handler.callbacks:
         if isinstance(callback, TensorBoardCallback) and settings.logging_dir:
             callback.logging_dir = settings.logging_dir
-    if not settings.quiet and session.parts.processes.rank == 0:
+
+
+def show_plan(session: Session) -> None:
+    if not session.settings().quiet and session.parts.processes.rank == 0:
         print(session.plan, file=sys.stderr)

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,24 +13,27 @@ from anychip.batching import Step, StepLayout, any_batch
 from anychip.batching.padding import Padding
 from anychip.errors import AnychipError
 from anychip.parity import Weighting, unlabelled
+from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.updater import Updater, Verdict
-from anychip.trainer.loss_trials import padding_for, weighting_for
+from anychip.trainer.loss_trials import loss_communicates, padding_for, weighting_for
+from anychip.trainer.memory import RowLimit
 from anychip.trainer.mixed_precision import autocast_forward
+from anychip.trainer.run_record import Run
+from anychip.trainer.running_statistics import RunningStatistics
 from anychip.trainer.session import Session
 
 
 @dataclass(frozen=True)
 class Piece:
     batch: Any
+    rows: int
     #: Its part in the step's loss; 0 for one that only keeps this process in step with the others.
     share: float
 
 
 class Stepper:
-    def __init__(
-        self, session: Session, updater: Updater, layout: StepLayout, weighting: Weighting | None, cleanup: ExitStack
-    ) -> None:
-        self.weighting = weighting
+    def __init__(self, session: Session, updater: Updater, layout: StepLayout, run: Run, cleanup: ExitStack) -> None:
+        self._run = run
         self._session = session
         self._trainer = session.trainer
         self._parts = session.parts
@@ -41,63 +44,102 @@ class Stepper:
         self._layout = layout
         self._module: nn.Module | None = None
         self._padding = Padding()
-        if weighting is not None:
-            self._record_weighting(weighting)
+        self._limit = RowLimit(session, "training")
+        self._statistics = RunningStatistics(session.trainer.model)
+        #: Whether the latest step ran out of memory and was redone.
+        self.was_split = False
+        if run.weighting is not None:
+            self._record_weighting(run.weighting)
 
     def run(self, step: Step) -> Verdict | None:
         """The verdict holds the loss and the gradients' norm. A step without labels gives `None`, and does nothing."""
-        trainer = self._trainer
+        trainer, self.was_split = self._trainer, False
         if not (pieces := self._weigh(step)):
             return None
         if self._module is None:
             self._padding = self._find_padding(pieces[0].batch)
+            self._limit.find_obstacle(lambda: loss_communicates(self._session, pieces[0].batch, training=True))
             self._module = self._wrap_model()
-        loss = torch.zeros((), device=self._parts.backend.device)
-        for index, piece in enumerate(pieces, start=1):
-            trainer.accelerator.sync_gradients = last = index == len(pieces)
-            with nullcontext() if last else self._placed.no_sync():
-                piece_loss = self._backward(self._module, piece)
-            if piece.share:
-                loss += piece_loss
-                trainer.current_flos += float(trainer.floating_point_ops(piece.batch))
-            if self._layout.accumulation > 1:
-                self._parts.backend.end_step()  # Else a lazy device compiles each combination of shapes.
-            if not last:
-                self._session.notify("on_substep_end")
+        weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))
+        loss = self._gradients(self._module, pieces, weights)
         self._parts.groups.data.all_reduce(loss)
 
-        weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))
         grad_norm = self._updater.finish_gradients(weights, self._settings.max_grad_norm)
         verdict = self._updater.judge(loss, grad_norm)
         self._session.notify("on_pre_optimizer_step")
         self._updater.step(verdict)
+        if not (verdict.is_read and verdict.goes_ahead):
+            self._statistics.restore(unless=None if verdict.is_read else verdict.values.isfinite().all())
         trainer.accelerator.optimizer_step_was_skipped = not verdict.goes_ahead
         self._session.notify("on_optimizer_step")
-        for weight in weights:
-            weight.grad = None
+        _clear(weights)
         self._parts.backend.end_step()
         return verdict
+
+    def _gradients(self, module: nn.Module, pieces: list[Piece], weights: list[torch.Tensor]) -> torch.Tensor:
+        """Returns this process's part of the loss. If memory runs out, all its passes may be made again."""
+        backend, before = self._parts.backend, self._limit.rows
+        self._statistics.remember()
+        generators = rng_state(backend) if self._limit.retries else {}
+
+        def undo() -> None:
+            _clear(weights)
+            self._statistics.restore()
+            set_rng_state(generators, backend)
+
+        loss = self._limit.run(lambda: self._passes(module, pieces), undo)
+        self.was_split = self._limit.rows != before
+        return loss
+
+    def _passes(self, module: nn.Module, pieces: list[Piece]) -> torch.Tensor:
+        trainer, backend = self._trainer, self._parts.backend
+        loss, operations = torch.zeros((), device=backend.device), 0.0
+        pieces = [smaller for piece in pieces for smaller in self._within_limit(piece)]
+        for index, piece in enumerate(pieces, start=1):
+            self._limit.in_hand = (piece.batch, piece.rows)
+            trainer.accelerator.sync_gradients = last = index == len(pieces)
+            with nullcontext() if last else self._placed.no_sync():
+                piece_loss = self._backward(module, piece)
+            if piece.share:
+                loss += piece_loss
+                operations += float(trainer.floating_point_ops(piece.batch))
+            # Else a lazy device compiles each combination of shapes, or runs out of memory only later.
+            if self._layout.accumulation > 1 or self._limit.retries or self._limit.rows:
+                backend.end_step()
+            if not last:
+                self._session.notify("on_substep_end")
+        trainer.current_flos += operations
+        return loss
+
+    def _within_limit(self, piece: Piece) -> list[Piece]:
+        """For a limit that has fallen since the step was weighed. It does not communicate."""
+        smaller = self._limit.cut(piece.batch, piece.rows)
+        if len(smaller) == 1 or (weighting := self._weighting([piece.batch])) is None:
+            return [piece]
+        counts = [weighting.count(*each) for each in smaller]
+        counted = [(*each, count) for each, count in zip(smaller, counts, strict=True) if count]
+        return [Piece(batch, rows, piece.share * weighting.share(count, sum(counts))) for batch, rows, count in counted]
 
     def _weigh(self, step: Step) -> list[Piece]:
         """This process's pieces. Every process gets as many, since a forward pass may communicate."""
         group = self._parts.groups.data
-        labelled = [batch for batch in step.pieces if not unlabelled(batch, self._trainer.label_names)]
-        if group.size == 1 and len(step.pieces) == 1:
-            return [Piece(batch, 1.0) for batch in labelled]
-        self.weighting = self.weighting or self._find_weighting(labelled)
-        if self.weighting is None:
+        loaded = zip(step.pieces, step.piece_rows, strict=True)
+        own = [smaller for batch, rows in loaded for smaller in self._limit.cut(batch, rows)]
+        labelled = [batch for batch, _ in own if not unlabelled(batch, self._trainer.label_names)]
+        if group.size == 1 and len(own) == 1:
+            return [Piece(*own[0], 1.0)] if labelled else []
+        if (weighting := self._weighting(labelled)) is None:
             return []
 
-        counts = [self.weighting.count(*piece) for piece in zip(step.pieces, step.piece_rows, strict=True)]
-        active = [(batch, count) for batch, count in zip(step.pieces, counts, strict=True) if count]
+        active = [(*each, count) for each in own if (count := weighting.count(*each))]
         in_my_place = [len(active) * (rank == group.rank) for rank in range(group.size)]
-        total, with_labels, *actives = map(int, group.sum_numbers([sum(counts), len(labelled), *in_my_place]))
+        counted = sum(count for *_, count in active)
+        total, with_labels, *actives = map(int, group.sum_numbers([counted, len(labelled), *in_my_place]))
         if not (total and with_labels):
             return []
-        pieces = [Piece(batch, self.weighting.share(count, total)) for batch, count in active]
-        own = [batch for batch, _ in active]
-        spare = own[0] if all(actives) else any_batch(own, group)
-        return pieces + [Piece(spare, 0.0)] * (max(actives) - len(pieces))
+        pieces = [Piece(batch, rows, weighting.share(count, total)) for batch, rows, count in active]
+        spare = pieces[0] if all(actives) else any_batch(pieces, group)
+        return pieces + [replace(spare, share=0.0)] * (max(actives) - len(pieces))
 
     def _backward(self, module: nn.Module, piece: Piece) -> torch.Tensor:
         """Returns the piece's part of the step's loss."""
@@ -108,7 +150,7 @@ class Stepper:
         parts.share.set(factor * parts.groups.data.size, spare=not piece.share)
         calls = trainer.accelerator.backward_calls
         try:
-            batch = self._padding.apply(piece.batch).batch
+            batch = self._padding.at_most(self._limit.rows).apply(piece.batch).batch
             loss = trainer.training_step(module, batch, self._session.private.items_in(batch))
             if calls == trainer.accelerator.backward_calls and (parts.loss_scale or piece.share != 1):
                 raise AnychipError(
@@ -127,7 +169,7 @@ class Stepper:
 
     def _wrap_model(self) -> nn.Module:
         """Not before the loss has been tried, which data parallel would take for a step."""
-        module = self._placed.for_training(self._settings.data_parallel)
+        module = self._placed.for_training(self._settings.data_parallel, during_backward=not self._limit.retries)
         self._cleanup.callback(self._placed.stop_training)
         if self._settings.compile is not None:
             module = self._parts.backend.compile(module, self._settings.compile)
@@ -143,14 +185,16 @@ class Stepper:
             return wanted
         return padding_for(self._session, any_batch([batch], self._parts.groups.data), wanted, training=True)
 
-    def _find_weighting(self, batches: list[Any]) -> Weighting | None:
-        if (weighting := weighting_for(self._session, batches, training=True)) is None:
-            return None
+    def _weighting(self, batches: list[Any]) -> Weighting | None:
+        """Found when it is first needed, which with several processes is before their first pass."""
+        if self._run.weighting or (weighting := weighting_for(self._session, batches, training=True)) is None:
+            return self._run.weighting
+        self._run.weighting = weighting
         self._record_weighting(weighting)
         if not weighting.exact:
             warnings.warn(
                 f"The loss is taken as {weighting}: {self._session.plan['loss'].reason}. For a result that no "
-                "layout changes, train in one process without accumulation.",
+                "layout changes, take each step as one batch in one process.",
                 stacklevel=2,
             )
         return weighting
@@ -162,3 +206,8 @@ class Stepper:
             None: "it could not be tried on a few rows, so each piece is its own batch",
         }
         self._session.plan.record("loss", str(weighting), reasons[weighting.exact])
+
+
+def _clear(weights: list[torch.Tensor]) -> None:
+    for weight in weights:
+        weight.grad = None

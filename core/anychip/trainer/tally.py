@@ -1,8 +1,10 @@
 """Adds up the steps' losses and tokens for the logs, and keeps watch on skipped steps."""
 
+import dataclasses
 import math
 import statistics
 import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 from anychip.batching import Step
@@ -11,20 +13,29 @@ from anychip.runtime.updater import Verdict
 from anychip.trainer.compilations import CompileWatch
 from anychip.trainer.session import Session
 
-_MOST_SKIPPED_IN_A_ROW = 10
+
+@dataclass
+class _Sums:
+    """Over the whole run, so they are saved with it."""
+
+    #: The losses since the last log.
+    recent: list[float] = field(default_factory=list)
+    total: float = 0.0
+    counted: int = 0
+    skipped_steps: int = 0
+    split_steps: int = 0
+    failures_in_a_row: int = 0
 
 
 class Tally:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, saved: dict[str, Any], resumed_from: int | None) -> None:
+        self._sums = _Sums(**saved)
+        self._resumed = {} if resumed_from is None else {"resumed_from_step": resumed_from}
+        self._most_failures = session.settings().max_nonfinite_steps
         self._session = session
         self._count_tokens = session.settings().count_tokens
-        self._recent: list[float] = []
         self._unread: list[Verdict] = []
         self._compilations = CompileWatch(session.parts.backend)
-        self._total = 0.0
-        self._counted = 0
-        self._skipped = 0
-        self._failures_in_a_row = 0
         self._grad_norm: float | None = None
         self._learning_rate = 0.0
         self.steps = 0
@@ -32,7 +43,8 @@ class Tally:
         self.saw_labels = False
         self.has_news = False
 
-    def add(self, step: Step, verdict: Verdict | None) -> None:
+    def add(self, step: Step, verdict: Verdict | None, was_split: bool) -> None:
+        self._sums.split_steps += was_split
         self.steps += 1
         self.rows += step.rows
         self.has_news = True
@@ -41,7 +53,7 @@ class Tally:
             tokens = self._session.parts.groups.data.all_gather_object(sum(map(self._tokens_in, step.pieces)))
             self._session.trainer.state.num_input_tokens_seen += sum(tokens)
         if verdict is None:
-            self._skipped += 1
+            self._sums.skipped_steps += 1
             warnings.warn("A step was skipped, since all its labels are -100.", stacklevel=2)
             return
         self.saw_labels = True
@@ -57,33 +69,34 @@ class Tally:
         for verdict in unread:
             loss, self._grad_norm = verdict.values.cpu().tolist()
             if math.isfinite(loss):
-                self._recent.append(loss)
-                self._total += loss
-                self._counted += 1
+                self._sums.recent.append(loss)
+                self._sums.total += loss
+                self._sums.counted += 1
             self._watch(loss, self._grad_norm)
 
     def _watch(self, loss: float, grad_norm: float) -> None:
         scale = self._session.parts.loss_scale
         if math.isfinite(loss) and math.isfinite(grad_norm):
-            self._failures_in_a_row = 0
+            self._sums.failures_in_a_row = 0
             return
-        self._skipped += 1
+        self._sums.skipped_steps += 1
         # Overflow while the loss scale finds its level is how loss scaling works.
         if scale is None or scale.scale < 1 or not math.isfinite(loss):
-            self._failures_in_a_row += 1
+            self._sums.failures_in_a_row += 1
             warnings.warn("A step was skipped, since its loss or gradients are not finite.", stacklevel=2)
-        if self._failures_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+        if self._sums.failures_in_a_row >= self._most_failures:
             raise self._never_finite()
 
     def finish(self) -> None:
         self.catch_up()
-        if self._failures_in_a_row and self._skipped == self.steps:
+        if self._sums.failures_in_a_row and self._sums.skipped_steps == self._session.trainer.state.global_step:
             raise self._never_finite()
 
     def _never_finite(self) -> AnychipError:
         return AnychipError(
-            f"The loss or gradients were not finite in {self._failures_in_a_row} steps in a row, none of which "
-            "changed the weights. Lower the learning rate, check the data for NaN, or train in fp32."
+            f"The loss or gradients were not finite in {self._sums.failures_in_a_row} steps in a row, none of which "
+            "changed the weights. Lower the learning rate, check the data for NaN, or train in fp32. "
+            "max_nonfinite_steps sets the limit."
         )
 
     def _tokens_in(self, batch: Any) -> int:
@@ -101,15 +114,21 @@ class Tally:
     def take_logs(self) -> dict[str, float]:
         """What happened since the last call. A skipped step adds no loss, rather than a loss of 0."""
         self.catch_up()
-        logs = {"loss": statistics.fmean(self._recent)} if self._recent else {}
+        logs = {"loss": statistics.fmean(self._sums.recent)} if self._sums.recent else {}
         if self._grad_norm is not None:
             logs["grad_norm"] = self._grad_norm
-        self._recent, self._grad_norm, self.has_news = [], None, False
-        return {**logs, "learning_rate": self._learning_rate, **self.counts()}
+        self._sums.recent, self._grad_norm, self.has_news = [], None, False
+        resumed, self._resumed = self._resumed, {}
+        return {**logs, "learning_rate": self._learning_rate, **self.counts(), **resumed}
+
+    def to_save(self) -> dict[str, Any]:
+        self.catch_up()
+        return dataclasses.asdict(self._sums)
 
     def counts(self) -> dict[str, float]:
-        return {**({"skipped_steps": self._skipped} if self._skipped else {}), **self._compilations.logs()}
+        counts = {"skipped_steps": self._sums.skipped_steps, "split_steps": self._sums.split_steps}
+        return {**{name: count for name, count in counts.items() if count}, **self._compilations.logs()}
 
     @property
     def mean_loss(self) -> float:
-        return self._total / self._counted if self._counted else math.nan if self.steps else 0.0
+        return self._sums.total / self._sums.counted if self._sums.counted else math.nan if self.steps else 0.0

@@ -18,7 +18,6 @@ from anychip.runtime import Runtime
 from anychip.runtime.placed_model import host_state_dict, is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
 from anychip.trainer.binding import portable_copy, replaced
-from anychip.trainer.checkpointing import Resume, find_resume
 from anychip.trainer.data_checks import require_rows
 from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop
@@ -63,7 +62,8 @@ class Trainer(StockTrainer):
             self, args, runtime, passed_tokenizer=tokenizer is not None, passed_optimizer=optimizers[0] is not None
         )
         self._loop: TrainingLoop | None = None
-        self._resume: Resume | None = None
+        self._resume: Any = None
+        self._finds_batch_size = False
         for name in ignored_overrides(type(self)):
             warnings.warn(f"anychip has its own loop and never calls your {name}. Use a callback.", stacklevel=2)
         # Only what was given is passed on, since the next class may be a subclass that takes less.
@@ -123,24 +123,25 @@ class Trainer(StockTrainer):
         self._session.read_arguments(self.args)
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self._session.settings().resume_from_checkpoint
-        self._resume = find_resume(self._session, resume_from_checkpoint)
+        self._resume, self._finds_batch_size = resume_from_checkpoint, self.args.auto_find_batch_size
         try:
-            # Told of a checkpoint, the stock method would load it unchecked and before the model is sharded.
-            return super().train(None, trial, ignore_keys_for_eval)
+            # The stock method would load a checkpoint unchecked, and start the run again when memory runs out.
+            with replaced(self.args, auto_find_batch_size=False):
+                return super().train(None, trial, ignore_keys_for_eval)
         finally:
             self.is_in_train = False
             if (noise := vars(self).pop("neftune_hook_handle", None)) is not None:
                 noise.remove()
 
     def _run_training(self, trial: Any, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
-        with ExitStack() as cleanup:
+        with replaced(self.args, auto_find_batch_size=self._finds_batch_size), ExitStack() as cleanup:
             self._loop = TrainingLoop(self._session, self._resume, trial, ignore_keys_for_eval, cleanup)
             return self._loop.run()
 
     def _write_checkpoint(self, trial: Any) -> None:
         if self._loop is None:
             raise AnychipError("There is no training to checkpoint yet. Call train(), or use save_model().")
-        self._loop.write_checkpoint(trial)
+        self._loop.write_checkpoint()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         rows = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
@@ -169,7 +170,7 @@ class Trainer(StockTrainer):
         session, model = self._session, self._session.trainer.model
         if not self._has_results:
             return
-        writes, sharded = session.parts.processes.rank == 0, is_sharded(model)
+        writes, sharded = self.args.should_save, is_sharded(model)
         state = session.placed().whole_state_dict(keep=writes) if sharded else None
         wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
         if writes and not sharded and (wrapped or self.runtime.backend.capabilities.lazy):  # No memory to write from.
@@ -179,7 +180,7 @@ class Trainer(StockTrainer):
                 state = untied(state or model.state_dict())
             with replaced(self, args=portable_copy(self.args)):
                 session.private.save(os.fspath(output_dir or session.private.run_folder(None)), state)
-        if sharded:
+        if sharded and not _internal_call:
             session.parts.groups.world.barrier()
         if session.settings().push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)

@@ -65,6 +65,7 @@ class TrainingArguments(_WithOlderKeywords):
     speedups: Setting = _optional("true or false.")
     backend_options: dict[str, Any] | str | None = _optional("The backend's own settings, as JSON.")
     effective_batch_size: int | None = _optional("The rows in each optimizer step, over all processes.")
+    max_nonfinite_steps: int = field(default=10, metadata={"help": "Stop after this many non-finite steps in a row."})
 
     _has_runtime_keywords = True
 

@@ -24,6 +24,12 @@ class CpuBackend(Backend):
             CpuBackend._threads_set = threads
         self._context.plan.record("threads", threads, reason)
 
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        texts = ("can't allocate memory", "not enough memory", "std::bad_alloc", "Cannot allocate memory")
+        return isinstance(error, MemoryError) or (
+            isinstance(error, RuntimeError) and any(t in str(error) for t in texts)
+        )
+
     def _choose_threads(self) -> tuple[int, str]:
         if self._context.options.threads is not None:
             return self._context.options.threads, "chosen by backend_options"

@@ -1,0 +1,105 @@
+"""How long a save holds up training beside the stock Trainer's, and how resume time grows with the data.
+
+python benchmarks/checkpoints.py [--folder on/the/disk/to/measure]
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import datasets
+import numpy as np
+import torch
+import transformers
+
+import anychip
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self):
+        self.saves, self.first_step = [], None
+
+    def on_step_end(self, args, state, control, **_):
+        self.first_step = self.first_step or time.perf_counter()
+        if hasattr(os, "sync"):
+            os.sync()  # So that no save pays for the one before.
+        self.step_ended = time.perf_counter()
+
+    def on_save(self, args, state, control, **_):
+        self.saves.append(time.perf_counter() - self.step_ended)
+
+
+def train(trainer_class, config, rows, folder, resume=None, **settings):
+    args = transformers.TrainingArguments(folder, report_to="none", disable_tqdm=True, **settings)
+    model, stopwatch = transformers.AutoModelForSequenceClassification.from_config(config), Stopwatch()
+    trainer = trainer_class(model, args, train_dataset=rows, callbacks=[stopwatch])
+    trainer.remove_callback(transformers.PrinterCallback)
+    stopwatch.started = time.perf_counter()
+    trainer.train(resume)
+    return stopwatch
+
+
+def table(count):
+    ids = np.random.default_rng(0).integers(1, 50, (count, 8))
+    return datasets.Dataset.from_dict({"input_ids": ids, "labels": ids[:, 0] % 2})
+
+
+def save_times(folder, rounds):
+    config, times = transformers.GPT2Config(n_layer=6, pad_token_id=0), {anychip.Trainer: [], transformers.Trainer: []}
+    for turn in range(rounds):
+        for trainer_class in list(times)[:: 1 if turn % 2 else -1]:
+            times[trainer_class] += train(trainer_class, config, table(16), folder, max_steps=2, save_steps=1).saves
+            shutil.rmtree(folder)
+    ours, stock = times.values()
+    print(f"save of 82M parameters with AdamW, median of {len(ours)}")
+    for name, seconds in {"anychip": ours, "stock": stock}.items():
+        print(f"  {name:<9}{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+    print(f"  ratio    {statistics.median(ours) / statistics.median(stock):.2f}")
+
+
+def resume_times(folder, rounds):
+    config = transformers.BertConfig(hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=64)
+    print("from train() to the end of the first step, resuming at 90% of an epoch")
+    for count in (10_000, 100_000, 1_000_000):
+        rows, steps = table(count), count * 9 // 10 // 8
+        train(anychip.Trainer, config, rows, folder, max_steps=1)
+        move_on(Path(folder, "checkpoint-1"), steps)
+        settings = {"max_steps": steps + 1, "save_strategy": "no"}
+        watches = [train(anychip.Trainer, config, rows, folder, True, **settings) for _ in range(rounds)]
+        print(f"  {count:>9,} rows  {statistics.median(each.first_step - each.started for each in watches):.3f} s")
+        shutil.rmtree(folder)
+
+
+def move_on(checkpoint, steps):
+    """Makes a checkpoint say that it is this many steps into the epoch, which would take hours to reach."""
+    from anychip.checkpoints import manifest
+
+    state = transformers.TrainerState.load_from_json(checkpoint / manifest.TRAINER_STATE)
+    record = manifest.read_manifest(checkpoint)
+    state.global_step, record["position"] = steps, {"epoch": 0, "steps": steps, "rows": 8 * steps}
+    state.save_to_json(checkpoint / manifest.TRAINER_STATE)
+    manifest.write_manifest(
+        checkpoint, record, {name: manifest.describe_file(checkpoint / name) for name in record["files"]}
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", help="default: the system's temporary folder")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        save_times(f"{scratch}/run", options.rounds)
+        resume_times(f"{scratch}/run", options.rounds)
+
+
+if __name__ == "__main__":
+    main()
