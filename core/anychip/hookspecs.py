@@ -20,6 +20,7 @@ from anychip.contracts import (
     CollectivesOffer,
     ModelParallelOffer,
     PrecisionOffer,
+    SpeedupOffer,
     Zero1Offer,
 )
 
@@ -65,6 +66,14 @@ def anychip_zero_1(backend: Backend) -> Sequence[Zero1Offer] | None:
     """Offer to shard optimizer state over the data-parallel processes.
 
     Called once for each `Runtime` that has several such processes and asks for `zero_1`.
+    """
+
+
+@hookspec
+def anychip_speedups(backend: Backend) -> Sequence[SpeedupOffer] | None:
+    """Offer faster ways to compute a pass. The Trainer uses each that it finds exact for the model and its loss.
+
+    Called once for each `Runtime`, unless `speedups` is false.
     """
 
 

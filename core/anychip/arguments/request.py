@@ -56,10 +56,13 @@ def _verify(value: Any) -> bool | str:
     return False
 
 
-def _speedups(value: Any) -> bool:
-    if value not in ([], ()) and str(value).strip().lower() not in _WORDS:
-        raise ValueError("true or false: this release has no speed-ups to name")
-    return bool(value) and _switch(value)
+def _speedups(value: Any) -> bool | tuple[str, ...]:
+    if str(value).strip().lower() in _WORDS:
+        return _switch(value)
+    names = value.split(",") if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ValueError("true, false or a list of names")
+    return tuple(name.strip() for name in names) or False
 
 
 #: `Runtime`'s keywords, each with what checks and converts its value, which may be text.

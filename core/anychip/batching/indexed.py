@@ -93,7 +93,7 @@ class IndexedSteps(Steps):
     def _start(self, skip_rows: int) -> Iterator[Step]:
         schedule = self._schedule(skip_rows)
         if self.loader.num_workers:
-            schedule = self._seeding(schedule, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy()), skip_rows)
+            schedule = self._seeding(schedule, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data), skip_rows)
         self._feed.schedule, schedule, first = tee(schedule, 3)
         # The loader draws its seed before the sampler runs, as it does for the stock Trainer.
         batches = iter(self._reader)

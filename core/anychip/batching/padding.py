@@ -81,7 +81,7 @@ class Padding:
             return Padded(batch, None, {}, None)
         padded = dict(batch)
         lengths: dict[int, int] = {}
-        for names in self._sequences(batch):
+        for names in self.sequences(batch):
             length = batch[names[0]].shape[1]
             bucket = self.bucket(length)
             # Outputs are trimmed by their length, so a target's must differ from its input's.
@@ -89,8 +89,7 @@ class Padding:
                 bucket += 8
             lengths[bucket] = max(length, lengths.get(bucket, 0))
             for name in names:
-                filler = _IGNORED if name in _LABELS else self.token if name.endswith("input_ids") else 0
-                padded[name] = functional.pad(batch[name], (0, bucket - length), value=filler)
+                padded[name] = functional.pad(batch[name], (0, bucket - length), value=self.filler(name))
         rows = row_count(batch)
         if self.rows is None or rows >= self.rows or not self._can_ignore_rows(batch):
             return Padded(padded, None, lengths, self.classes)
@@ -101,7 +100,10 @@ class Padding:
                     padded[name][rows:] = _IGNORED
         return Padded(padded, (rows, self.rows), lengths, self.classes)
 
-    def _sequences(self, batch: Mapping[str, Any]) -> list[list[str]]:
+    def filler(self, column: str) -> int:
+        return _IGNORED if column in _LABELS else self.token if column.endswith("input_ids") else 0
+
+    def sequences(self, batch: Mapping[str, Any]) -> list[list[str]]:
         """The columns that run along the input and, where there is a decoder, along its target."""
         tables = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim == 2}
         target = [name for name in tables if self.has_decoder and (name in _LABELS or name.startswith("decoder_"))]

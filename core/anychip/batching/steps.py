@@ -52,7 +52,7 @@ class Steps(ABC):
         """A choice that was made about the data, and its reason, for the plan."""
         return None
 
-    def stop_workers(self) -> None:
+    def stop_workers(self) -> None:  # noqa: B027
         """End any persistent workers. The next epoch would start others."""
 
     def own_state(self) -> dict[str, Any]:

@@ -6,11 +6,19 @@ and a new field or method always has a default.
 
 from anychip.contracts.backend import API_VERSION, Availability, Backend, BackendSpec, Capabilities
 from anychip.contracts.collectives import Collectives, DataParallel, Groups, Reduction
-from anychip.contracts.context import BackendContext, Context, ShardingContext
-from anychip.contracts.offers import CollectivesOffer, ModelParallelOffer, PrecisionOffer, Support, Zero1Offer
+from anychip.contracts.context import BackendContext, Context, ShardingContext, SpeedupContext
+from anychip.contracts.offers import (
+    CollectivesOffer,
+    ModelParallelOffer,
+    PrecisionOffer,
+    SpeedupOffer,
+    Support,
+    Zero1Offer,
+)
 from anychip.contracts.precision import Precision
 from anychip.contracts.request import ArgumentSpec, DataParallelOptions, Processes, Request
 from anychip.contracts.sharding import ModelParallel, Zero1
+from anychip.contracts.speedup import Pass, Speedup
 
 __all__ = [
     "API_VERSION",
@@ -28,12 +36,16 @@ __all__ = [
     "Groups",
     "ModelParallel",
     "ModelParallelOffer",
+    "Pass",
     "Precision",
     "PrecisionOffer",
     "Processes",
     "Reduction",
     "Request",
     "ShardingContext",
+    "Speedup",
+    "SpeedupContext",
+    "SpeedupOffer",
     "Support",
     "Zero1",
     "Zero1Offer",

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
+
     from anychip.contracts.backend import Backend, BackendSpec
     from anychip.contracts.collectives import Groups
     from anychip.contracts.request import Processes, Request
@@ -40,3 +42,13 @@ class ShardingContext(Context):
     """For creating the parts that shard, once the processes can communicate."""
 
     groups: Groups
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedupContext(Context):
+    """For creating a speed-up."""
+
+    model: torch.nn.Module
+    training: bool
+    #: Nothing but the loss is read from the model's output.
+    loss_only: bool

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anychip.contracts.collectives import Collectives
-from anychip.contracts.context import Context, ShardingContext
+from anychip.contracts.context import Context, ShardingContext, SpeedupContext
 from anychip.contracts.precision import Precision
 from anychip.contracts.sharding import ModelParallel, Zero1
+from anychip.contracts.speedup import Speedup
 
 Support = Literal["native", "emulated", "unsupported"]
 
@@ -49,3 +50,15 @@ class ModelParallelOffer(Offer):
 class Zero1Offer(Offer):
     #: Called once for each optimizer.
     create: Callable[[ShardingContext], Zero1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedupOffer(Offer):
+    """Where two of different names would do the same work, the one of higher priority does it."""
+
+    #: What it does, for the plan.
+    reason: str
+    #: Use it unasked, which is for a gain that has been measured on this backend.
+    default: bool = False
+    #: Called for each training and evaluation. Returns the speed-up, or why it does not suit the model.
+    create: Callable[[SpeedupContext], Speedup | str]

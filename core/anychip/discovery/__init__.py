@@ -1,6 +1,12 @@
 """Finding plugins, and choosing among what they offer. Nothing here imports torch."""
 
-from anychip.discovery.parts import choose_collectives, choose_model_parallel, choose_precision, choose_zero_1
+from anychip.discovery.parts import (
+    choose_collectives,
+    choose_model_parallel,
+    choose_precision,
+    choose_speedups,
+    choose_zero_1,
+)
 from anychip.discovery.probing import backends, open_backend, prepare_environment
 from anychip.discovery.registry import collect, register
 
@@ -9,6 +15,7 @@ __all__ = [
     "choose_collectives",
     "choose_model_parallel",
     "choose_precision",
+    "choose_speedups",
     "choose_zero_1",
     "collect",
     "open_backend",

@@ -9,6 +9,7 @@ from anychip.contracts import (
     ModelParallelOffer,
     Precision,
     PrecisionOffer,
+    SpeedupOffer,
     Zero1Offer,
 )
 from anychip.discovery.registry import Collected, Offered, Source, collect, highest_priority
@@ -91,6 +92,36 @@ def choose_model_parallel(context: Context) -> ModelParallelOffer:
 def choose_zero_1(context: Context) -> Zero1Offer:
     collected = _collect("anychip_zero_1", Zero1Offer, context)
     return _choose(collected, lambda offer: True, "zero_1=True", "Drop the setting", context)
+
+
+def choose_speedups(context: Context, asked_by: str | None) -> list[SpeedupOffer]:
+    """Those that the request allows, the highest priority first."""
+    wanted, backend = context.request.speedups, context.backend.name
+    if wanted is False:
+        context.plan.record("speedups", "none", f"chosen by {asked_by}")
+        return []
+    collected = _collect("anychip_speedups", SpeedupOffer, context)
+    rivals = {
+        name: [f for f in collected.offers if f.offer.name == name] for name in (f.offer.name for f in collected.offers)
+    }
+    named = wanted if isinstance(wanted, tuple) else ()
+    for name in named:
+        if name not in rivals:
+            raise SettingError(
+                f"{asked_by} asks for the speed-up {name!r}, which the {backend!r} backend lacks."
+                f"{suggestion(name, rivals)} It has: {', '.join(rivals) or 'none'}.{collected.explain_failures()}"
+            )
+    chosen = []
+    for name, found in rivals.items():
+        offer: SpeedupOffer = highest_priority(found, "a speed-up", _TIE_REMEDY).offer
+        if wanted is True or name in named or (wanted is None and offer.default):
+            chosen.append(offer)
+        else:
+            unmeasured = f"no gain has been measured on {backend}; speedups=True tries it"
+            context.plan.record(f"speed-up {name}", "not used", f"{asked_by} leaves it out" if named else unmeasured)
+    reason = "a Trainer uses those that it finds exact" if rivals else f"no plugin offers any for {backend}"
+    context.plan.record("speedups", f"{len(chosen)} to try" if chosen else "none", reason)
+    return sorted(chosen, key=lambda offer: -offer.priority)
 
 
 def _collect(hook: str, kind: type[T], context: Context) -> Collected[T]:

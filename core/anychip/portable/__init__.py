@@ -4,6 +4,7 @@ Importing this loads no torch: each offer imports its implementation when it is 
 """
 
 from contextlib import AbstractContextManager
+from importlib import import_module
 from typing import Literal
 
 from anychip.contracts import (
@@ -15,6 +16,7 @@ from anychip.contracts import (
     Precision,
     PrecisionOffer,
     ShardingContext,
+    SpeedupOffer,
     Support,
     Zero1,
     Zero1Offer,
@@ -27,6 +29,7 @@ __all__ = [
     "collectives_offer",
     "model_parallel_offer",
     "plain_attention",
+    "speedup_offers",
     "tensor_parallel_offer",
     "zero_1_offer",
 ]
@@ -85,6 +88,33 @@ def plain_attention() -> AbstractContextManager[object]:
     from anychip.portable.attention import replacing_fused_attention
 
     return replacing_fused_attention()
+
+
+def speedup_offers(
+    *, default: bool = False, tokens_per_group: int = 4096, logits_at_once: int = 2**27, fused_dropout: bool = True
+) -> list[SpeedupOffer]:
+    """Speed-ups for a device that takes any shape without compiling. The defaults suit a GPU.
+
+    `tokens_per_group` is how many tokens the device computes in the time that one more pass costs it.
+    `fused_dropout` says that its attention kernel is fast with dropout too.
+    """
+
+    def offer(name: str, priority: int, reason: str, *settings: object) -> SpeedupOffer:
+        return SpeedupOffer(
+            name=name,
+            priority=priority,
+            reason=reason,
+            default=default,
+            create=lambda context: import_module(f"anychip.portable.speedups.{name}").create(context, *settings),
+        )
+
+    scores_per_group = 32 * tokens_per_group
+    return [
+        offer("packing", 1, "the layers see only real tokens", scores_per_group, fused_dropout),
+        offer("length_groups", 0, "rows of like length run together, trimmed", tokens_per_group),
+        offer("labelled_head", 0, "the head and the loss run only where there is a label", logits_at_once),
+        offer("fused_gelu", 0, "the activation is one operation"),
+    ]
 
 
 def zero_1_offer() -> Zero1Offer:

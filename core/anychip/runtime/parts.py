@@ -23,6 +23,7 @@ from anychip.contracts import (
     Processes,
     Request,
     ShardingContext,
+    SpeedupOffer,
     Zero1,
 )
 from anychip.errors import BackendError, SettingError, describe
@@ -52,6 +53,7 @@ class Parts:
     #: `None` where the model, or the optimizer, stays whole.
     new_model_parallel: Callable[[], ModelParallel] | None
     new_zero_1: Callable[[], Zero1] | None
+    speedups: list[SpeedupOffer]
     share: Share = field(default_factory=Share)
     _full_precision: bool = False
 
@@ -124,7 +126,7 @@ def assemble(explicit: Choices) -> Parts:
     plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
-    layout = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard")
+    layout = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "speedups")
     require_agreement(
         world,
         {
@@ -153,11 +155,10 @@ def assemble(explicit: Choices) -> Parts:
         groups=sharding.groups,
         new_model_parallel=_model_parallel(sharding, choices),
         new_zero_1=_zero_1(sharding, choices),
+        speedups=discovery.choose_speedups(context, _source(choices, "speedups")),
     )
     if precision.needs_loss_scaling:
         plan.record("loss scaling", "dynamic", f"small gradients underflow in {offer.name}")
-    if request.speedups:
-        plan.record("speedups", "none", f"{_source(choices, 'speedups')} allows them, but this release has none")
     _newest_backend = backend
     return parts
 

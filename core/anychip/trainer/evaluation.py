@@ -1,6 +1,8 @@
 """The evaluation loop: every row once and in order, with a loss that no batch size changes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,7 @@ from transformers.trainer_pt_utils import nested_concat, nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from anychip.arguments.choices import refuse
-from anychip.batching import Step, any_batch, chunks, map_tensors, own_or_spare, row_count
+from anychip.batching import SharedLoader, Step, any_batch, chunks, map_tensors, own_or_spare, row_count
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
 from anychip.parity.weighting import IGNORED, candidates
@@ -21,6 +23,7 @@ from anychip.trainer.loss_trials import loss_communicates, padding_for, weightin
 from anychip.trainer.memory import RowLimit
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
+from anychip.trainer.speedups import Speedups
 from anychip.trainer.stopping import EvaluationCutShortError
 
 _SAMPLED_BATCHES = 4
@@ -53,27 +56,26 @@ class EvaluationLoop:
         self._outputs: list[dict[str, Any]] = []
         self._sample: list[Any] = []
         self._rows = 0
-        self._padding: Padding | None = None
+        self._padding = Padding()
+        self._speedups = Speedups(session, training=False, loss_only=self._loss_only, ignore_keys=ignore_keys)
         self._limit = RowLimit(session, "evaluation")
 
     def run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
         trainer, placed = self._trainer, self._session.placed()
         loader = trainer.callback_handler.eval_dataloader = self._session.share_loader(dataloader, seeded=False)
         loader.keep_last()
-        if self._settings.eval_dtype is not None and not trainer.is_in_train:
-            if is_sharded(trainer.model):
-                raise refuse("Half-precision evaluation of a sharded model", "Use bf16=True or fp16=True instead.")
-            trainer.model.to(self._settings.eval_dtype)
-        trainer.model.eval()
-        if callable(getattr(trainer.optimizer, "eval", None)):
-            trainer.optimizer.eval()
+        self._enter_evaluation_mode()
 
         metrics: dict[str, Any] = {}
         by_batch = self._settings.batch_eval_metrics
-        with self._session.running(), autocast_forward(trainer.model, self._parts):
+        with self._session.running(), ExitStack() as until:
             for step, last in _marking_last(loader.steps(loader.layout).epoch(0)):
                 self._give_way_to_a_stop()
-                outputs = self._evaluate(loader.in_step(step), loader.layout.piece_rows)
+                step = loader.in_step(step)
+                batch = own_or_spare(step.pieces, self._parts.groups.data)
+                if not self._rows:
+                    self._prepare(batch, loader, until)
+                outputs = self._evaluate(step, batch)
                 self._session.notify("on_prediction_step")
                 if by_batch:
                     metrics = self._metrics(map_tensors(self._parts.backend.move, outputs), compute_result=last)
@@ -92,6 +94,16 @@ class EvaluationLoop:
         named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, self._rows)  # type: ignore[arg-type]
 
+    def _enter_evaluation_mode(self) -> None:
+        trainer = self._trainer
+        if self._settings.eval_dtype is not None and not trainer.is_in_train:
+            if is_sharded(trainer.model):
+                raise refuse("Half-precision evaluation of a sharded model", "Use bf16=True or fp16=True instead.")
+            trainer.model.to(self._settings.eval_dtype)
+        trainer.model.eval()
+        if callable(getattr(trainer.optimizer, "eval", None)):
+            trainer.optimizer.eval()
+
     def _give_way_to_a_stop(self) -> None:
         stop = self._session.stop
         if stop.may_cut_evaluation:
@@ -99,17 +111,22 @@ class EvaluationLoop:
             if stop.agreed:
                 raise EvaluationCutShortError
 
-    def _evaluate(self, step: Step, piece_rows: int) -> dict[str, Any]:
+    def _prepare(self, batch: Any, loader: SharedLoader, until: ExitStack) -> None:
+        session = self._session
+        self._limit.find_obstacle(lambda: loss_communicates(session, batch, training=False))
+        if wanted := session.wanted_padding(loader.layout.piece_rows):
+            self._padding = padding_for(session, any_batch([batch], self._parts.groups.data), wanted, training=False)
+        batches = loader.steps(loader.layout).count or math.inf
+        way = repr((self._loss_only, self._ignore_keys, batches, isinstance(batch, Mapping) and sorted(batch)))
+        known = session.evaluation_verdicts
+        known[way] = self._speedups.choose(batch, batches, known.get(way), until)
+        until.enter_context(autocast_forward(self._trainer.model, self._parts))
+
+    def _evaluate(self, step: Step, batch: Any) -> dict[str, Any]:
         group = self._parts.groups.data
-        batch = own_or_spare(step.pieces, group)
-        if self._padding is None:
-            self._limit.find_obstacle(lambda: loss_communicates(self._session, batch, training=False))
-            self._padding = self._session.wanted_padding(piece_rows)
-            if self._padding:
-                self._padding = padding_for(self._session, any_batch([batch], group), self._padding, training=False)
         self._parts.share.set(spare=not step.pieces)
         try:
-            own = self._predict_within_limit(batch, sum(step.piece_rows) or row_count(batch), self._padding)
+            own = self._predict_within_limit(batch, sum(step.piece_rows) or row_count(batch))
         finally:
             self._parts.share.set()
         results = [each for theirs in group.all_gather_object(own if step.pieces else []) for each in theirs]
@@ -117,7 +134,7 @@ class EvaluationLoop:
         self._losses += [each.loss for each in results if each.loss is not None]
         return _joined([each.outputs for each in results])
 
-    def _predict_within_limit(self, batch: Any, rows: int, padding: Padding) -> list[Result]:
+    def _predict_within_limit(self, batch: Any, rows: int) -> list[Result]:
         limit, backend = self._limit, self._parts.backend
         generators = rng_state(backend) if limit.retries else {}
 
@@ -126,7 +143,7 @@ class EvaluationLoop:
             # A sharded model needs as many passes in each process.
             for piece, count in [(batch, rows)] if self._parts.new_model_parallel else limit.cut(batch, rows):
                 limit.in_hand = (piece, count)
-                results.append(self._predict(piece, padding.at_most(limit.rows).apply(piece), count))
+                results.append(self._predict(piece, self._padding.at_most(limit.rows).apply(piece), count))
             return results
 
         return limit.run(attempt, lambda: set_rng_state(generators, backend))
@@ -137,9 +154,10 @@ class EvaluationLoop:
         if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
             self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
-        loss, logits, labels = trainer.prediction_step(
-            trainer.model, padded.batch, self._loss_only, ignore_keys=self._ignore_keys
-        )
+        with self._speedups.applied(padded.batch):
+            loss, logits, labels = trainer.prediction_step(
+                trainer.model, padded.batch, self._loss_only, ignore_keys=self._ignore_keys
+            )
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:
             logits = trainer.preprocess_logits_for_metrics(logits, labels)
         self._parts.backend.end_step()

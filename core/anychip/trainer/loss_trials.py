@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Subject:
+class Subject:
     """The model, or its twin on the host."""
 
     session: Session
@@ -64,7 +64,7 @@ def weighting_for(session: Session, batches: list[Any], *, training: bool) -> We
     classifies = session.has_stock_model() and type(session.base_model()).__name__.endswith("Classification")
     rules = LabelRules(session.has_stock_model(), classes if classifies else 0)
 
-    def attempt(subject: _Subject) -> Weighting:
+    def attempt(subject: Subject) -> Weighting:
         return find_weighting(
             subject.measure,
             batch,
@@ -81,7 +81,7 @@ def padding_for(session: Session, batch: Any, wanted: Padding, *, training: bool
     if not session.parts.backend.capabilities.real_results:
         return wanted  # Nothing can be read, and this is what most real runs will need compiled.
 
-    def attempt(subject: _Subject) -> Padding | None:
+    def attempt(subject: Subject) -> Padding | None:
         half_precision = session.has_half_precision_weights()
         return harmless_padding(subject.measure_padded, batch, wanted, half_precision=half_precision)
 
@@ -107,29 +107,30 @@ class _Listening(TorchDispatchMode):
 def loss_communicates(session: Session, batch: Any, *, training: bool) -> bool:
     """Whether a pass waits for the other processes, as one that gathers negatives or metrics does."""
     sample = next(samples(any_batch([batch], session.parts.groups.data), None, LabelRules()), None)
-    with _undisturbed(session, session.trainer.model, training), _Listening() as listening, suppress(Exception):
-        _Subject(session, session.trainer.model, training).measure(sample.pieces[0] if sample else batch)
+    listening = _Listening()  # type: ignore[no-untyped-call]
+    with undisturbed(session, session.trainer.model, training), listening, suppress(Exception):
+        Subject(session, session.trainer.model, training).measure(sample.pieces[0] if sample else batch)
     return any(session.parts.groups.world.all_gather_object(listening.heard))
 
 
-def _try(session: Session, training: bool, attempt: Callable[[_Subject], T], passed: Callable[[T], bool | None]) -> T:
+def _try(session: Session, training: bool, attempt: Callable[[Subject], T], passed: Callable[[T], bool | None]) -> T:
     """`passed` gives `None` for a trial that could not be run, which is then tried on the next subject."""
     backend, world = session.parts.backend, session.parts.groups.world
     for model in _models(session):
-        with _undisturbed(session, model, training):
+        with undisturbed(session, model, training):
             before = rng_state(backend)
-            found = world.broadcast_object(attempt(_Subject(session, model, training)))
+            found = world.broadcast_object(attempt(Subject(session, model, training)))
             drew_noise = training and not same_values(before, rng_state(backend))
             if not passed(found) and world.broadcast_object(drew_noise):
                 model.eval()  # Noise that is not dropout, such as NEFTune's, hid the answer.
-                found = world.broadcast_object(attempt(_Subject(session, model, training)))
+                found = world.broadcast_object(attempt(Subject(session, model, training)))
         if passed(found) is not None:
             break
     return found
 
 
 @contextmanager
-def _undisturbed(session: Session, model: nn.Module, training: bool) -> Iterator[None]:
+def undisturbed(session: Session, model: nn.Module, training: bool) -> Iterator[None]:
     with repeatable(model, session.parts.backend), session.parts.full_precision():
         model.train(training)
         yield

@@ -27,6 +27,7 @@ class Run:
     position: Position | None = field(default_factory=Position)
     shuffle_seed: int | None = None
     weighting: Weighting | None = None
+    speedups: dict[str, Any] | None = None
     weights_only: bool = False
     #: The most rows in a forward pass, for "training" and "evaluation", once more have run out of memory.
     rows_that_fit: dict[str, int] = field(default_factory=dict)

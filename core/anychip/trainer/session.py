@@ -44,6 +44,8 @@ class Session:
         #: For "training" and "evaluation", once more rows have run out of memory.
         self.rows_that_fit: dict[str, int] = {}
         self.stop = Stop()
+        #: Of the speed-ups in evaluation, for each way to evaluate the model in hand.
+        self.evaluation_verdicts: dict[str, Any] = {}
         self._loaders: WeakSet[SharedLoader] = WeakSet()
         self.read_arguments(args)
 
@@ -118,7 +120,7 @@ class Session:
         """The model on the layout. The first time, all processes must ask together."""
         model = self.trainer.model
         if self._placed is None or self._placed.model is not model:
-            self._placed = PlacedModel(self.parts, model)
+            self._placed, self.evaluation_verdicts = PlacedModel(self.parts, model), {}
             if self.has_half_precision_weights():
                 advice = "as the model was loaded; small updates round away, which dtype=torch.float32 avoids"
                 self.plan.record("weights", "half precision", advice)

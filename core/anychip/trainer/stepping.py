@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.run_record import Run
 from anychip.trainer.running_statistics import RunningStatistics
 from anychip.trainer.session import Session
+from anychip.trainer.speedups import Speedups, Verdicts
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Stepper:
         self._module: nn.Module | None = None
         self._padding = Padding()
         self._limit = RowLimit(session, "training")
+        self._speedups = Speedups(session, training=True, loss_only=True)
         self._statistics = RunningStatistics(session.trainer.model)
         #: Whether the latest step ran out of memory and was redone.
         self.was_split = False
@@ -59,6 +61,7 @@ class Stepper:
         if self._module is None:
             self._padding = self._find_padding(pieces[0].batch)
             self._limit.find_obstacle(lambda: loss_communicates(self._session, pieces[0].batch, training=True))
+            self._choose_speedups(pieces[0].batch, len(pieces))
             self._module = self._wrap_model()
         weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))
         loss = self._gradients(self._module, pieces, weights)
@@ -151,7 +154,8 @@ class Stepper:
         calls = trainer.accelerator.backward_calls
         try:
             batch = self._padding.at_most(self._limit.rows).apply(piece.batch).batch
-            loss = trainer.training_step(module, batch, self._session.private.items_in(batch))
+            with self._speedups.applied(batch):
+                loss = trainer.training_step(module, batch, self._session.private.items_in(batch))
             if calls == trainer.accelerator.backward_calls and (parts.loss_scale or piece.share != 1):
                 raise AnychipError(
                     "training_step did not call self.accelerator.backward(loss), which weights and scales the "
@@ -177,6 +181,12 @@ class Stepper:
         self._trainer.model_wrapped = module
         self._cleanup.callback(setattr, self._trainer, "model_wrapped", self._trainer.model)
         return module
+
+    def _choose_speedups(self, batch: Any, pieces: int) -> None:
+        known = Verdicts.from_dict(self._run.speedups) if self._run.speedups else None
+        batches = self._parts.groups.world.broadcast_object(pieces * self._trainer.state.max_steps)
+        verdicts = self._speedups.choose(batch, batches, known, self._cleanup)
+        self._run.speedups = asdict(verdicts) if verdicts else None
 
     def _find_padding(self, batch: Any) -> Padding:
         layout = self._layout

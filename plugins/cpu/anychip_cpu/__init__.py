@@ -11,6 +11,7 @@ from anychip.contracts import (
     CollectivesOffer,
     ModelParallelOffer,
     PrecisionOffer,
+    SpeedupOffer,
     Zero1Offer,
 )
 from anychip_cpu.instructions import half_precision_support
@@ -52,6 +53,19 @@ def anychip_model_parallel(backend: Backend) -> list[ModelParallelOffer]:
 @hookimpl
 def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
     return [portable.zero_1_offer()] if backend.name == NAME else []
+
+
+@hookimpl
+def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
+    if backend.name != NAME:
+        return []
+    from anychip_cpu import allocator, dropout
+
+    return [
+        *portable.speedup_offers(default=True, tokens_per_group=96, logits_at_once=2**24, fused_dropout=False),
+        SpeedupOffer(name="cheap_dropout", reason="masks are drawn in bulk", default=True, create=dropout.create),
+        SpeedupOffer(name="keep_memory", reason="freed memory is used again", default=True, create=allocator.create),
+    ]
 
 
 @hookimpl

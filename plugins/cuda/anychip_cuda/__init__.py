@@ -11,6 +11,7 @@ from anychip.contracts import (
     CollectivesOffer,
     ModelParallelOffer,
     PrecisionOffer,
+    SpeedupOffer,
     Zero1Offer,
 )
 from anychip_cuda import machine
@@ -58,6 +59,11 @@ def anychip_model_parallel(backend: Backend) -> list[ModelParallelOffer]:
 @hookimpl
 def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
     return [portable.zero_1_offer()] if backend.name == NAME else []
+
+
+@hookimpl
+def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
+    return portable.speedup_offers() if backend.name == NAME else []
 
 
 @hookimpl

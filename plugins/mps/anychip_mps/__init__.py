@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from anychip import hookimpl, portable
-from anychip.contracts import ArgumentSpec, Backend, BackendSpec, PrecisionOffer
+from anychip.contracts import ArgumentSpec, Backend, BackendSpec, PrecisionOffer, SpeedupOffer
 from anychip_mps import machine
 
 NAME = "mps"
@@ -39,6 +39,12 @@ def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
     from anychip_mps.backend import half_precision_support
 
     return [portable.autocast_offer(name, *half_precision_support(name)) for name in ("bf16", "fp16")]
+
+
+@hookimpl
+def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
+    """Most make new shapes in each step, which `clear_cache_above` then has to clear."""
+    return portable.speedup_offers(tokens_per_group=1024, logits_at_once=2**25) if backend.name == NAME else []
 
 
 @hookimpl

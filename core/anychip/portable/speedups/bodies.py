@@ -1,0 +1,98 @@
+"""What the speed-ups that skip padding share. They replace a model's body, so its head and loss see a whole batch."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from anychip.contracts import Pass, Speedup
+from anychip.portable.speedups.patching import has_hooks, patched, pretrained_models
+
+_ALONG_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
+# These tell a loss, or a caller, what to do; a body passes them on at most.
+_HARMLESS = ("return_dict", "num_items_in_batch")
+
+
+def body_of(owner: Any) -> Any:
+    return owner.get_encoder() if owner.config.is_encoder_decoder else owner.base_model
+
+
+def watched(body: Any) -> bool:
+    """Whether a hook would see other shapes than usual, or not be called. The embeddings keep theirs."""
+    try:
+        embeddings = body.get_input_embeddings()
+    except NotImplementedError:
+        return True
+    return any(has_hooks(module) for module in body.modules() if module not in (body, embeddings))
+
+
+def groups(lengths: Sequence[int], cost_of_row: Callable[[int], float], cost_of_group: float) -> list[range]:
+    """The cheapest way to cut rows, longest first, into groups that are each padded to their first."""
+    starts = [row for row, length in enumerate(lengths) if row == 0 or length != lengths[row - 1]]
+    best: dict[int, tuple[float, list[range]]] = {0: (0.0, [])}
+    for end in (*starts[1:], len(lengths)):
+        costs = {at: cost + (end - at) * cost_of_row(lengths[at]) for at, (cost, _) in best.items()}
+        start = min(costs, key=costs.__getitem__)
+        best[end] = (costs[start] + cost_of_group, [*best[start][1], range(start, end)])
+    return best[len(lengths)][1]
+
+
+def blank(like: torch.Tensor, shape: Sequence[int], trial: bool) -> torch.Tensor:
+    """What stands at the positions that are not computed. In a trial it is loud, so that any reader is found out."""
+    if not trial:
+        return like.new_zeros(shape)
+    return (30 * torch.arange(shape[-1], device=like.device).sin()).to(like.dtype).expand(*shape).clone()
+
+
+class BodySpeedup(Speedup, ABC):
+    def __init__(self, model: nn.Module) -> None:
+        self.owners = {body_of(owner): owner for owner in pretrained_models(model)}
+        self._first = {body: next(iter(inspect.signature(body.forward).parameters), None) for body in self.owners}
+        self._idle: str | None = None
+
+    @abstractmethod
+    def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
+        """The body's output for right-padded rows of these lengths. `forward` is what it would run otherwise."""
+
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        self._idle = "another speed-up does this work, or the model's body was not called"
+        with ExitStack() as stack:
+            for body in self.owners:
+                stack.enter_context(patched(body, "forward", partial(self._forward, body, body.forward, how)))
+            yield
+
+    def idle(self) -> str | None:
+        return self._idle
+
+    def _forward(self, body: Any, forward: Any, how: Pass, *args: Any, **keywords: Any) -> Any:
+        given = {name: value for name, value in keywords.items() if value is not None and value is not False}
+        inputs = {**given, self._first[body]: args[0]} if args and args[0] is not None else given
+        others = inputs.keys() - {*_ALONG_TOKENS, *_HARMLESS}
+        wants = [name for name in ("output_attentions", "output_hidden_states") if getattr(body.config, name, False)]
+        if len(args) > 1 or others or wants or keywords.get("return_dict") is False:
+            self._idle = f"the model's body is given {', '.join(sorted(map(str, others)) or wants) or 'other inputs'}"
+        elif (lengths := _lengths(inputs, how)) is None:
+            self._idle = "the inputs are not rows of tokens with ordinary padding on the right"
+        else:
+            self._idle = None
+            return self.compute(body, forward, {n: inputs[n] for n in _ALONG_TOKENS if n in inputs}, lengths, how.trial)
+        return forward(*args, **keywords)
+
+
+def _lengths(inputs: dict[Any, Any], how: Pass) -> list[int] | None:
+    ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
+    if ids is None or ids.ndim != 2 or any(inputs[name].shape != ids.shape for name in _ALONG_TOKENS if name in inputs):
+        return None
+    if mask is None:
+        return [ids.shape[1]] * len(ids)
+    mask = mask.cpu()
+    lengths = mask.ne(0).sum(1)
+    on_the_right = torch.equal(mask, (torch.arange(ids.shape[1]) < lengths[:, None]).to(mask.dtype))
+    allowed = how.may_skip_padding or (mask.all() and not how.trial)
+    return lengths.tolist() if on_the_right and lengths.all() and allowed else None

@@ -1,0 +1,28 @@
+"""GPT-2's activation as torch's one kernel for it, in place of eight operations that each keep their result."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch.nn import functional
+from transformers.activations import NewGELUActivation
+
+from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip.portable.speedups.patching import patched
+
+
+class FusedGelu(Speedup):
+    def __init__(self, context: SpeedupContext) -> None:
+        self.modules = [module for module in context.model.modules() if type(module) is NewGELUActivation]
+
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in self.modules:
+                stack.enter_context(patched(module, "forward", partial(functional.gelu, approximate="tanh")))
+            yield
+
+
+def create(context: SpeedupContext) -> Speedup | str:
+    speedup = FusedGelu(context)
+    return speedup if speedup.modules else "the model has no such activation"

@@ -1,0 +1,143 @@
+"""Computes a language model's head and loss only where there is a label, and some positions at a time."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip.portable.speedups.patching import has_hooks, is_stock, patched, pretrained_models
+
+_IGNORED = -100
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """The summed cross-entropy over `divisor`. Its gradients are made in the forward pass, so no logits are kept."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Any, chunk: int
+    ) -> Tensor:
+        loss, for_hidden, for_weight, for_bias = hidden.new_zeros((), dtype=torch.float32), [], None, None
+        for tokens, wanted in zip(hidden.split(chunk), labels[:, None].split(chunk), strict=True):
+            scores = functional.linear(tokens, weight, bias).float()
+            scores = torch.log_softmax(scores, 1, out=scores)
+            loss -= scores.gather(1, wanted).sum()
+            if not any(context.needs_input_grad):
+                continue
+            slopes = scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
+            for_hidden.append((slopes @ weight).float() / divisor)
+            if context.needs_input_grad[1]:
+                factors = (slopes.t(), tokens.float() / divisor)
+                for_weight = torch.mm(*factors).float() if for_weight is None else for_weight.addmm_(*factors)
+            if context.needs_input_grad[2]:
+                for_bias = slopes.sum(0) / divisor + (0 if for_bias is None else for_bias)
+        context.gradients = (torch.cat(for_hidden) if for_hidden else None, for_weight, for_bias)
+        return loss / divisor  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        # Letting go of them lets autograd take them over without a copy.
+        gradients, context.gradients = context.gradients, None
+        unscaled = factor.is_cpu and factor == 1
+        return *(each if each is None or unscaled else each.mul_(factor) for each in gradients), None, None, None
+
+
+class CausalHead(Speedup):
+    def __init__(self, owner: Any, logits_at_once: int) -> None:
+        self._owner, self._head = owner, owner.get_output_embeddings()
+        self._chunk = max(1, logits_at_once // self._head.out_features)
+        self._hidden: Tensor | None = None
+        self._used = False
+
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        self._used = False
+        with patched(self._owner, "forward", partial(self._forward, self._owner.forward)):
+            yield
+
+    def idle(self) -> str | None:
+        return None if self._used else "the model is given no labels, or computes its loss in its own way"
+
+    def _forward(self, forward: Any, *args: Any, **keywords: Any) -> Any:
+        embeddings = self._owner.get_input_embeddings()
+        with ExitStack() as stack:
+            if keywords.get("labels") is not None:
+                stack.enter_context(patched(self._head, "forward", self._pass_on))
+                stack.enter_context(patched(self._owner, "_loss_function", self._loss))
+                stack.callback(setattr, self, "_hidden", None)
+                # The head's gradient for a tied weight is dense, so the embeddings need only add their rows to it.
+                if type(embeddings) is nn.Embedding and embeddings.weight is self._head.weight:
+                    stack.enter_context(patched(embeddings, "sparse", True))
+            return forward(*args, **keywords)
+
+    def _pass_on(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return hidden
+
+    def _loss(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Any = None,
+        shift_labels: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        if logits is not self._hidden:
+            raise ValueError("the model changes its logits after the head")
+        self._used = True
+        wanted = functional.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift_labels is None else shift_labels
+        places = wanted.flatten().ne(_IGNORED).nonzero()[:, 0]
+        hidden = logits.flatten(0, -2).index_select(0, places)
+        divisor = len(places) if num_items_in_batch is None else num_items_in_batch
+        head = (self._head.weight, self._head.bias)
+        weight, bias = (each if each is None or torch.is_grad_enabled() else each.detach() for each in head)
+        return torch.as_tensor(_HeadAndLoss.apply(hidden, weight, bias, wanted.flatten()[places], divisor, self._chunk))
+
+
+class MaskedHead(Speedup):
+    """Hands the model's own head and loss the labelled positions as one row."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+        self._used = False
+
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        self._used = False
+        with patched(self._owner, "forward", partial(self._forward, self._owner.forward)):
+            yield
+
+    def idle(self) -> str | None:
+        return None if self._used else "the model is given no labels"
+
+    def _forward(self, forward: Any, *args: Any, labels: Tensor | None = None, **keywords: Any) -> Any:
+        if labels is None:
+            return forward(*args, **keywords)
+        self._used, labelled = True, labels != _IGNORED
+
+        def select(body: nn.Module, inputs: object, output: Any) -> None:
+            output.last_hidden_state = output.last_hidden_state[labelled][None]
+
+        with self._owner.base_model.register_forward_hook(select):
+            return forward(*args, labels=labels[labelled][None], **keywords)
+
+
+def create(context: SpeedupContext, logits_at_once: int) -> Speedup | str:
+    model: Any = getattr(context.model, "get_base_model", lambda: context.model)()  # Inside PEFT's wrapper.
+    if pretrained_models(model) != [model] or not is_stock(model) or model.get_output_embeddings() is None:
+        return "the model is not one of transformers' language models"
+    if not context.loss_only or any(map(has_hooks, {model, context.model, model.get_output_embeddings()})):
+        return "the logits may be read, by metrics, hooks or a loss of your own"
+    if type(model).__name__.endswith("ForMaskedLM"):
+        return MaskedHead(model)
+    own_loss = model.config.is_encoder_decoder or model.loss_function is not ForCausalLMLoss
+    if own_loss or type(model.get_output_embeddings()) is not nn.Linear:
+        return "the model has a head or a loss of its own kind"
+    return CausalHead(model, logits_at_once)

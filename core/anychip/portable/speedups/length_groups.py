@@ -1,0 +1,42 @@
+"""Runs any model's body on groups of rows of like length, each trimmed to its longest."""
+
+from typing import Any
+
+import torch
+
+from anychip.contracts import Speedup, SpeedupContext
+from anychip.portable.speedups.bodies import BodySpeedup, blank, groups, watched
+
+_CACHES = ("past_key_values", "cache")
+
+
+class LengthGroups(BodySpeedup):
+    def __init__(self, context: SpeedupContext, tokens_per_group: int) -> None:
+        super().__init__(context.model)
+        self._tokens_per_group = tokens_per_group
+
+    def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
+        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+        cuts = groups([lengths[row] for row in order], float, 0 if trial else self._tokens_per_group)
+        rows, width = inputs["input_ids"].shape
+        if len(cuts) == 1 and max(lengths) == width:
+            return forward(**inputs)
+        members = [[order[place] for place in cut] for cut in cuts]
+        outputs = [forward(**{n: v[group, : lengths[group[0]]] for n, v in inputs.items()}) for group in members]
+        if others := outputs[0].keys() - {"last_hidden_state", "pooler_output", *_CACHES}:
+            raise ValueError(f"the model's body also gives {min(others)}")
+        first = outputs[0].last_hidden_state
+        joined = {"last_hidden_state": blank(first, (rows, width, first.shape[-1]), trial)}
+        for group, output in zip(members, outputs, strict=True):
+            joined["last_hidden_state"][group, : lengths[group[0]]] = output.last_hidden_state
+        if "pooler_output" in outputs[0]:
+            pooled = torch.cat([output.pooler_output for output in outputs])
+            joined["pooler_output"] = pooled[torch.tensor(order).argsort().to(pooled.device)]
+        return type(outputs[0])(**joined)
+
+
+def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:
+    speedup = LengthGroups(context, tokens_per_group)
+    if not speedup.owners:
+        return "the model holds none of transformers' models"
+    return "the model's layers have hooks" if any(map(watched, speedup.owners)) else speedup
