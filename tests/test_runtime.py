@@ -130,7 +130,7 @@ def test_a_false_keyword_beats_the_environment():
         ({"zero_1": "maybe"}, "Give true or false"),
         ({"tensor_parallel_size": 0}, "1 or more"),
         ({"tensor_parallel_size": 2}, "1 % 2 = 1"),
-        ({"verify": True}, "cannot check"),
+        ({"verify": "maybe"}, "'auto', true or false"),
         ({"speedups": ["packing"]}, "no speed-ups"),
         ({"backend_options": "threads"}, "a dictionary"),
     ],

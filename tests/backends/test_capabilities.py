@@ -17,7 +17,8 @@ from support.trainers import build, logged, plain
 
 @pytest.fixture
 def static_shapes():
-    register_backend("static", create=lambda c: Backend(c, torch.device("cpu"), Capabilities(static_shapes=True)))
+    capabilities = Capabilities(static_shapes=True, needs_verification=False)
+    register_backend("static", create=lambda c: Backend(c, torch.device("cpu"), capabilities))
 
 
 def test_buckets_double_then_grow_evenly_and_stop_at_the_models_limit():

@@ -49,11 +49,9 @@ def _mapping(value: Any) -> dict[str, Any]:
 
 
 def _verify(value: Any) -> bool | str:
-    if value == "auto":
-        return "auto"
-    if _WORDS.get(str(value).strip().lower()) is not False:
-        raise ValueError("'auto' or false: this release cannot check a device against the CPU")
-    return False
+    if (word := str(value).strip().lower()) not in (*_WORDS, "auto"):
+        raise ValueError("'auto', true or false")
+    return _WORDS.get(word, "auto")
 
 
 def _speedups(value: Any) -> bool | tuple[str, ...]:

@@ -68,6 +68,8 @@ class Capabilities:
     real_results: bool = True
     #: The devices that the stock Trainer would use from one process. A step keeps the rows of them all.
     stock_devices: int = 1
+    #: With `verify="auto"`, each training starts by checking its model and first batch against the CPU.
+    needs_verification: bool = True
 
 
 class Backend:

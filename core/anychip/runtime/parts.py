@@ -126,7 +126,7 @@ def assemble(explicit: Choices) -> Parts:
     plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
-    layout = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "speedups")
+    layout = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "verify", "speedups")
     require_agreement(
         world,
         {

@@ -13,9 +13,11 @@ from torch import nn
 from anychip.checkpoints.optimizer_state import scatter_state
 from anychip.contracts import DataParallel, DataParallelOptions, ModelParallel
 from anychip.errors import SettingError
+from anychip.parity.verification import remember_structure
 from anychip.portable.buckets import in_buckets
 from anychip.runtime.parts import Parts
 from anychip.runtime.processes import require_agreement
+from anychip.runtime.verifying import wants_verification
 
 # Sharding outlives a runtime, so a sharded model carries its layout and the means to undo it.
 _SHARDING = "_anychip_sharding"
@@ -64,6 +66,8 @@ class PlacedModel:
             parts.place(model)
             return ModelParallel()
         parts.narrow(model)
+        if wants_verification(parts):
+            remember_structure(model)
         sharding = parts.new_model_parallel()
         sharding.shard(model)
         setattr(model, _SHARDING, (layout, sharding))

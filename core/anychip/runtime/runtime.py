@@ -24,6 +24,7 @@ from anychip.runtime.loop_checkpoints import LoopCheckpoints
 from anychip.runtime.parts import Parts, assemble
 from anychip.runtime.placed_model import PlacedModel
 from anychip.runtime.updater import Updater
+from anychip.runtime.verifying import FirstCalls, announce_verification
 
 
 class Runtime:
@@ -49,6 +50,8 @@ class Runtime:
         self._models: dict[nn.Module, PlacedModel] = {}
         self._updaters: dict[torch.optim.Optimizer, Updater] = {}
         self._checkpoints = LoopCheckpoints(self._parts)
+        self._first_calls = FirstCalls(self._parts)
+        announce_verification(self._parts)
 
     @property
     def backend(self) -> Backend:
@@ -84,6 +87,7 @@ class Runtime:
 
     def _prepare_model(self, model: nn.Module) -> nn.Module:
         placed = self._models.get(model) or PlacedModel(self._parts, model)
+        self._first_calls.watch(placed.model, placed.sharding)
         module = placed.for_training(DataParallelOptions())
         self._models[placed.model] = self._models[module] = placed
         return module
@@ -152,6 +156,7 @@ class Runtime:
         If the norm is not finite, the weights do not move; nor does the schedule, unless the device is lazy.
         """
         updater = self._updater(optimizer)
+        self._first_calls.verify(optimizer)
         norm = updater.finish_gradients(updater.optimized(), max_grad_norm)
         verdict = updater.judge(norm)
         updater.step(verdict)

@@ -22,6 +22,7 @@ from anychip.trainer.run_record import Run
 from anychip.trainer.running_statistics import RunningStatistics
 from anychip.trainer.session import Session
 from anychip.trainer.speedups import Speedups, Verdicts
+from anychip.trainer.verifying import verify_first_batch
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Stepper:
         if self._module is None:
             self._padding = self._find_padding(pieces[0].batch)
             self._limit.find_obstacle(lambda: loss_communicates(self._session, pieces[0].batch, training=True))
+            verify_first_batch(self._session, self._padding.apply(pieces[0].batch).batch, self._updater.optimizer)
             self._choose_speedups(pieces[0].batch, len(pieces))
             self._module = self._wrap_model()
         weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))

@@ -61,7 +61,7 @@ class TrainingArguments(_WithOlderKeywords):
     tensor_parallel_size: int | None = _optional("Cut each layer over this many processes.")
     tensor_parallel_plan: dict[str, str] | str | None = _optional("Which layers to cut, as JSON.")
     fully_shard: bool | None = _optional("Shard weights, gradients and optimizer state over the processes.", bool)
-    verify: Setting = _optional("auto or false.")
+    verify: Setting = _optional("Check the device against the CPU before training: auto, true or false.")
     speedups: Setting = _optional("true, false, or names with commas between. Default: those measured to gain.")
     backend_options: dict[str, Any] | str | None = _optional("The backend's own settings, as JSON.")
     effective_batch_size: int | None = _optional("The rows in each optimizer step, over all processes.")

@@ -14,7 +14,7 @@ class CpuBackend(Backend):
     _threads_set: int | None = None
 
     def __init__(self, context: BackendContext) -> None:
-        super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True))
+        super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True, needs_verification=False))
         self._context = context
 
     def activate(self) -> None:

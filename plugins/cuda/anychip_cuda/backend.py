@@ -41,6 +41,7 @@ class CudaBackend(DeviceModuleBackend):
             fused_optimizers=True,
             pinned_memory=True,
             non_blocking_copies=True,
+            needs_verification=False,
             stock_devices=count if processes.size == 1 and chosen is None else 1,
         )
         super().__init__(context, device, capabilities)

@@ -30,6 +30,7 @@ class XlaBackend(Backend):
         self._context = context
         capabilities = Capabilities(
             lazy=True,
+            needs_verification=False,
             float64=on_host(),
             static_shapes=context.options.pad_shapes,
             real_results=os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1",

@@ -1,0 +1,219 @@
+"""Runs both sides, and judges the difference. Every process arrives at the same finding."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Literal
+
+import torch
+
+from anychip.batching import row_count
+from anychip.parity.verification.passes import (
+    Passes,
+    PassFailed,
+    Subject,
+    gradients_set_aside,
+    rounding_noise,
+    together,
+)
+from anychip.parity.verification.preparation import CannotCompare, first_rows, prepare
+from anychip.parity.verification.tolerances import (
+    FP32_BITS,
+    UPDATE,
+    Tolerance,
+    relative,
+    significant_bits,
+    stored_bits,
+    tolerance_for,
+)
+from anychip.parity.verification.tracing import Trace
+from anychip.parity.verification.updates import update_errors
+from anychip.randomness import restoring_rng
+
+Status = Literal["skipped", "passed", "marginal", "failed"]
+_SEVERITY = ("skipped", "passed", "marginal", "failed")
+_LOSS = "<loss>"
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Status
+    #: What was compared and how it came out, as a clause.
+    text: str
+    #: For a mismatch, where it arose, and in which precision.
+    stage: Literal["forward", "backward", "update"] | None = None
+    precision: str | None = None
+    #: For each precision and for the update: the error that came closest to its limit, and that limit.
+    errors: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+
+def compare(subject: Subject) -> Finding:
+    """Leaves the weights, the gradients, the buffers and the random generators as they were."""
+    with gradients_set_aside(subject.model), restoring_rng(subject.backend):
+        try:
+            passes, notes = prepare(subject)
+            return _on_rows_that_fit(passes, notes)
+        except (CannotCompare, PassFailed) as obstacle:
+            return Finding("skipped", str(obstacle))
+
+
+def _on_rows_that_fit(passes: Passes, notes: list[str]) -> Finding:
+    while True:
+        try:
+            return _Comparison(passes, notes).run()
+        except PassFailed as failure:
+            if not failure.out_of_memory or (rows := row_count(passes.batch)) == 1:
+                raise CannotCompare(f"a pass failed ({failure})") from None
+        passes = passes.with_batch(first_rows(passes.batch, rows // 2))
+        notes = [*(note for note in notes if not note.startswith("cut down")), "cut down for lack of memory"]
+
+
+@dataclass(frozen=True)
+class _Way:
+    """One way to run the device."""
+
+    name: str
+    mixed: bool
+    bits: int
+
+
+def _ways(subject: Subject) -> list[_Way]:
+    """The run's own comes last. Before it comes fp32, in which a fault is not hidden by rounding."""
+    stored = stored_bits(subject.model.parameters())
+    plain = _Way("fp32" if stored == FP32_BITS else "the weights' half precision", False, stored)
+    if subject.precision_name == "fp32":
+        return [plain]
+    own = _Way(subject.precision_name, True, min(stored, significant_bits(subject.precision_name, subject.precision)))
+    # It would be compiled for this alone, or might run out of memory where that cannot be survived.
+    costly = subject.backend.capabilities.static_shapes or subject.is_sharded
+    return [own] if costly or stored < FP32_BITS else [plain, own]
+
+
+class _Comparison:
+    def __init__(self, passes: Passes, notes: list[str]) -> None:
+        self._passes, self._subject, self._notes = passes, passes.subject, list(notes)
+        self._loss, self._gradients = passes.on_host()
+        self._norm = math.hypot(*(float(gradient.norm()) for gradient in self._gradients.values()))
+        self._closest: dict[str, tuple[float, float]] = {}
+        self._scale = 1.0
+        if not all(self._subject.world.all_gather_object(math.isfinite(self._loss + self._norm))):
+            raise CannotCompare("the first batch's loss or gradients are not finite on the CPU")
+
+    def run(self) -> Finding:
+        *extra, own = _ways(self._subject)
+        findings = []
+        for way in extra:
+            try:
+                findings.append(self._check_passes(way))
+            except PassFailed:
+                self._notes.append(f"in {own.name} only, since the device could not run {way.name}")
+        if not any(found.status == "failed" for found in findings):
+            findings.append(self._check_passes(own))
+        if self._subject.optimizer is not None and findings[-1].status != "failed":
+            findings += self._check_update(self._subject.optimizer)
+
+        worst = max(findings, key=lambda found: _SEVERITY.index(found.status))
+        text = worst.text if worst.status != "passed" else "; ".join(found.text for found in findings)
+        rows, whole = row_count(self._passes.batch), row_count(self._subject.batch)
+        scope = f"on {rows} of the first batch's {whole} rows" if rows < whole else f"on the first batch of {rows} rows"
+        return replace(worst, text=", ".join([text, scope, *self._notes]), errors=self._closest)
+
+    def _check_passes(self, way: _Way) -> Finding:
+        tolerance = tolerance_for(way.bits)
+        loss, self._scale = self._passes.on_device(way.mixed)
+        errors = self._errors(loss, self._passes.device_gradients(self._scale), tolerance)
+        limits = dict.fromkeys(errors, tolerance)
+        if max(errors.values()) > tolerance.marginal:
+            loss, gradients = self._passes.on_host(partial(rounding_noise, self._passes.twin.model, way.bits))
+            by_rounding = self._errors(loss, gradients.items(), tolerance)
+            limits = {name: tolerance.widened(by_rounding.get(name, 0.0)) for name in errors}
+            del gradients
+        status, name = self._judge(way.name, errors, limits)
+        if status == "passed":
+            return Finding(status, f"in {way.name} the loss and gradients are within {max(errors.values()):.0e}")
+
+        module, direction = self._locate(way, tolerance, errors, limits) or (name, "backward")
+        what = "the loss" if name == _LOSS else f"the gradient of {self._named(name)}"
+        text = (
+            f"in {way.name} the first module that differs is {self._named(module)}, in its {direction} pass, and "
+            f"{what} {_off_by(errors[name], limits[name])}"
+        )
+        return Finding(status, text, "forward" if direction == "forward" else "backward", way.name)
+
+    def _errors(
+        self, loss: float, gradients: Iterable[tuple[str, torch.Tensor]], tolerance: Tolerance
+    ) -> dict[str, float]:
+        """Relative errors of the loss and of each module's gradients: the worst that any process has."""
+        differences = {name: float(gradient.norm()) for name, gradient in self._gradients.items()}
+        sizes = dict(differences)
+        for name, gradient in gradients:
+            differences[name] = float((gradient - self._gradients.get(name, 0.0)).norm())
+        by_module: dict[str, list[str]] = defaultdict(list)
+        for name in differences:
+            by_module[name.rpartition(".")[0]].append(name)
+        # A gradient that is zero but for rounding is measured against the others.
+        floor = self._norm * tolerance.marginal / 10
+        errors = {_LOSS: relative(abs(loss - self._loss), max(abs(self._loss), 1.0))}
+        for module, names in by_module.items():
+            size = max(math.hypot(*(sizes.get(name, 0.0) for name in names)), floor)
+            errors[module] = relative(math.hypot(*(differences[name] for name in names)), size)
+        return self._worst_of_all(errors)
+
+    def _worst_of_all(self, errors: dict[str, float]) -> dict[str, float]:
+        worst: dict[str, float] = {}
+        for theirs in self._subject.world.all_gather_object(errors):
+            worst.update({name: max(error, worst.get(name, 0.0)) for name, error in theirs.items()})
+        return worst
+
+    def _judge(self, topic: str, errors: dict[str, float], limits: dict[str, Tolerance]) -> tuple[Status, str]:
+        gross = [name for name in errors if errors[name] > limits[name].gross]
+        name = max(gross or errors, key=lambda name: errors[name] / limits[name].marginal)
+        self._closest[topic] = (errors[name], limits[name].marginal)
+        return "failed" if gross else "marginal" if errors[name] > limits[name].marginal else "passed", name
+
+    def _locate(
+        self, way: _Way, tolerance: Tolerance, errors: dict[str, float], limits: dict[str, Tolerance]
+    ) -> tuple[str, str] | None:
+        """Both passes are run again, so that a device that is right pays nothing for this."""
+        ours, theirs = Trace(self._passes.twin.model), Trace(self._subject.model)
+        try:
+            self._passes.on_host(ours.recording)
+            self._scale = self._passes.on_device(way.mixed, theirs.recording)[1]
+            theirs.unscale(self._scale)
+            wrong = {name for name, error in errors.items() if error > limits[name].marginal}
+            found = ours.first_difference(theirs, tolerance.marginal / 2, wrong)
+        except PassFailed:
+            found = None
+        found = next(filter(None, self._subject.world.all_gather_object(found)), None)
+        return found or (("", "forward") if errors[_LOSS] > limits[_LOSS].marginal else None)
+
+    def _check_update(self, optimizer: torch.optim.Optimizer) -> list[Finding]:
+        kind = type(optimizer).__name__
+        try:
+            errors = together(self._subject, partial(update_errors, self._subject, optimizer, self._scale))
+        except PassFailed as failure:
+            self._notes.append(f"without an update, since a copy of {kind} could not make one on both ({failure})")
+            return []
+        if not (errors := self._worst_of_all(errors)):
+            return []
+        status, name = self._judge("update", errors, dict.fromkeys(errors, UPDATE))
+        if status == "passed":
+            return [Finding(status, f"{kind}'s update agrees")]
+        first = next(name for name, error in errors.items() if error > UPDATE.marginal)
+        text = (
+            f"the first module that differs is {self._named(first.rpartition('.')[0])}, where from identical "
+            f"gradients {kind}'s update of {first!r} {_off_by(errors[first], UPDATE)}"
+        )
+        return [Finding(status, text, "update")]
+
+    def _named(self, module: str) -> str:
+        kind = type(self._passes.twin.model.get_submodule(module)).__name__
+        return f"{module!r} ({kind})" if module else f"the model itself ({kind})"
+
+
+def _off_by(error: float, tolerance: Tolerance) -> str:
+    if math.isinf(error):
+        return "is not finite"
+    return f"is off by {error:.1%} where rounding explains {tolerance.marginal:.1%}"

@@ -1,0 +1,69 @@
+"""One update of the user's optimizer, on copies of the weights, on the device and on the host."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from anychip.parity.verification.passes import Subject
+from anychip.parity.verification.tolerances import relative
+from anychip.parity.verification.twin import on_host
+
+_MOST_ELEMENTS = 2**25
+#: A warm-up starts at 0, and a small update would be lost in the weights' rounding.
+_LEAST_LEARNING_RATE = 0.01
+
+
+def update_errors(subject: Subject, optimizer: torch.optim.Optimizer, scale: float) -> dict[str, float]:
+    """By weight, from the gradients that the model holds, which are `scale` times too large."""
+    local, names = subject.sharding.local, _one_of_each_kind(subject, optimizer)
+    starts = {weight: on_host(local(weight)) for weight in names}
+    gradients = {weight: local(weight.grad) / scale for weight in names if weight.grad is not None}
+    with subject.backend.exact():
+        theirs = _step(optimizer, gradients, local, lambda tensor: tensor.detach().clone())
+        subject.backend.end_step()
+    ours = _step(optimizer, gradients, local, lambda tensor: on_host(tensor).contiguous())
+    errors = {}
+    for weight, name in names.items():
+        rounding = torch.finfo(weight.dtype).eps * float(ours[weight].norm())
+        difference = float((on_host(theirs[weight]) - ours[weight]).norm())
+        beyond = 0.0 if difference <= rounding else difference - rounding
+        errors[name] = relative(beyond, float((ours[weight] - starts[weight]).norm()))
+    return errors
+
+
+def _one_of_each_kind(subject: Subject, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, str]:
+    """A kernel sees a shape, a layout in memory and a group's settings, so more of the same would add nothing."""
+    groups = {weight: number for number, group in enumerate(optimizer.param_groups) for weight in group["params"]}
+    kinds: dict[Any, tuple[torch.Tensor, str]] = {}
+    room = _MOST_ELEMENTS
+    for name, weight in sorted(subject.model.named_parameters(), key=lambda named: named[1].numel()):
+        own = subject.sharding.local(weight)
+        kind = (groups.get(weight), own.shape, own.stride(), own.dtype)
+        if weight in groups and weight.grad is not None and kind not in kinds and 0 < own.numel() <= room:
+            kinds[kind] = (weight, name)
+            room -= own.numel()
+    chosen = dict(kinds.values())
+    return {weight: chosen[weight] for weight in subject.model.parameters() if weight in chosen}
+
+
+def _step(
+    optimizer: torch.optim.Optimizer,
+    gradients: dict[torch.Tensor, torch.Tensor],
+    local: Callable[[torch.Tensor], torch.Tensor],
+    copied: Callable[[torch.Tensor], torch.Tensor],
+) -> dict[torch.Tensor, torch.Tensor]:
+    """Steps a copy of the optimizer, which has its settings and none of its state or hooks."""
+    weights = {weight: nn.Parameter(copied(local(weight))) for weight in gradients}
+    for weight, gradient in gradients.items():
+        weights[weight].grad = copied(gradient)
+    groups = []
+    for group in optimizer.param_groups:
+        rate = {} if group.get("lr") is None else {"lr": max(float(group["lr"]), _LEAST_LEARNING_RATE)}
+        groups.append({**group, **rate, "params": [weights[p] for p in group["params"] if p in weights]})
+    twin = copy.deepcopy(optimizer, {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)})
+    twin.step()
+    return {weight: moved.detach() for weight, moved in weights.items()}
