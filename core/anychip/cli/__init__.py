@@ -1,46 +1,49 @@
 """The `anychip` command: parse, call, print. Only a command that needs torch imports it."""
 
 import argparse
-import dataclasses
-import json
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 from anychip import discovery
+from anychip.cli import backends, checkpoints, conformance, doctor, new_plugin
 from anychip.errors import AnychipError
-from anychip.plan import format_table
+
+#: Each module has `add_arguments(parser)` and `run(options) -> exit status`. Its docstring's first line is its help.
+_COMMANDS = {
+    "backends": backends,
+    "doctor": doctor,
+    "checkpoints": checkpoints,
+    "conformance": conformance,
+    "new-plugin": new_plugin,
+}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="anychip", description="Train Hugging Face models on any chip.")
     parser.add_argument("--version", action="version", version=f"anychip {version('anychip')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    listing = commands.add_parser("backends", help="list the backends, and say why each is usable or not")
-    listing.add_argument("--json", action="store_true", help="print a JSON list")
-    saved = commands.add_parser("checkpoints", help="list a folder's checkpoints, and verify each")
-    saved.add_argument("folder", type=Path)
-    saved.add_argument("--json", action="store_true", help="print a JSON list")
-    commands.add_parser("train", add_help=False, help="fine-tune a model on data files")
+    # Its flags come from transformers, so it has a parser of its own.
+    commands.add_parser("train", add_help=False, help="Fine-tune a model on data files.")
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
+    return parser
 
+
+def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
-        found = parser.parse_args(words)
-        if found.command == "checkpoints":
-            from anychip.cli.checkpoints import list_checkpoints
-
-            return list_checkpoints(found.folder, found.json)
-        _print_backends(found.json)
+        options = _parser().parse_args(words)
+        return int(_COMMANDS[options.command].run(options))
     except AnychipError as error:
         print(f"anychip: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("anychip: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
 def _train(words: list[str]) -> int:
@@ -54,21 +57,3 @@ def _train(words: list[str]) -> int:
 
     train(words)
     return 0
-
-
-def _print_backends(as_json: bool) -> None:
-    found = discovery.backends()
-    if as_json:
-        print(json.dumps([dataclasses.asdict(info) for info in found], indent=2))
-        return
-    rows = [
-        (
-            info.name,
-            "yes" if info.available else "no",
-            "-" if info.priority is None else str(info.priority),
-            info.distribution or "-",
-            info.reason,
-        )
-        for info in found
-    ]
-    print(format_table(("name", "available", "priority", "distribution", "reason"), rows))

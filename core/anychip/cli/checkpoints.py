@@ -1,5 +1,6 @@
-"""`anychip checkpoints`: lists a folder's checkpoints, and verifies each."""
+"""List a folder's checkpoints, and verify each."""
 
+import argparse
 import json
 from datetime import datetime
 from pathlib import Path
@@ -11,8 +12,14 @@ from anychip.errors import CheckpointError
 from anychip.plan import format_table
 
 
-def list_checkpoints(folder: Path, as_json: bool) -> int:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+
+
+def run(options: argparse.Namespace) -> int:
     """The exit status is 1 if any cannot be resumed."""
+    folder = options.folder
     if not folder.is_dir():
         raise CheckpointError(f"There is no folder {folder}. Name a run's output folder, or one checkpoint.")
     found = history.history(folder)
@@ -20,7 +27,7 @@ def list_checkpoints(folder: Path, as_json: bool) -> int:
         found = [saved for saved in history.history(folder.resolve().parent) if saved.folder == folder.resolve()]
         found = found or [history.Saved(folder, None, folder.stat().st_mtime)]
     reports = [_report(saved) for saved in found]
-    if as_json:
+    if options.json:
         print(json.dumps(reports, indent=2))
     elif reports:
         rows = [

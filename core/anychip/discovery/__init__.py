@@ -7,7 +7,7 @@ from anychip.discovery.parts import (
     choose_speedups,
     choose_zero_1,
 )
-from anychip.discovery.probing import backends, open_backend, prepare_environment
+from anychip.discovery.probing import backends, open_backend, prepare_environment, require_available
 from anychip.discovery.registry import collect, register
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "open_backend",
     "prepare_environment",
     "register",
+    "require_available",
 ]

@@ -20,7 +20,7 @@ from anychip.contracts import (
     Request,
 )
 from anychip.discovery.options import build_options
-from anychip.discovery.registry import PLUGIN_FAULTS, Offered, highest_priority, registry
+from anychip.discovery.registry import ALLOW_LIST, PLUGIN_FAULTS, Offered, Source, highest_priority, registry
 from anychip.errors import AnychipError, BackendError, describe, suggestion
 from anychip.plan import Plan
 
@@ -87,6 +87,13 @@ def open_backend(request: Request, asked_by: str | None, processes: Processes, p
             return backend
 
 
+def require_available(name: str, asked_by: str) -> Source:
+    """The plugin that would serve a backend, without starting it."""
+    if name == "auto":
+        raise BackendError(f"{asked_by} needs a backend's name. {_choices()}")
+    return _best(_candidates(name, None, asked_by)).source
+
+
 def _warn_of_idle_hardware(chosen: BackendSpec, plan: Plan) -> None:
     for spec in (found.offer for found in _specs() if found.offer.priority > chosen.priority):
         if not (verdict := _probe(spec)).available and verdict.hardware_found:
@@ -144,7 +151,9 @@ def _candidates(name: str | None, device_type: str | None, asked_by: str | None)
     wanted = name or device_type
     listed = backends()
     reasons = [info.reason for info in listed if info.name in {wanted, *(found.offer.name for found in specs)}]
-    if wanted in (None, "auto"):
+    if wanted in (None, "auto") and os.environ.get(ALLOW_LIST):
+        problem = f"No backend is available from the plugins that {ALLOW_LIST} allows. Add one, or unset it."
+    elif wanted in (None, "auto"):
         problem = "No backend is available. Reinstall anychip to restore the built-in ones."
     elif reasons:
         problem = f"{asked_by} asks for the {wanted!r} backend, which is unavailable. {' '.join(reasons)}"
@@ -154,6 +163,7 @@ def _candidates(name: str | None, device_type: str | None, asked_by: str | None)
             f"{suggestion(str(wanted), (info.name for info in listed))} "
             "Install its plugin, or add it with anychip.register()."
         )
+        problem += f" {ALLOW_LIST} is set, and may leave its plugin out." if os.environ.get(ALLOW_LIST) else ""
     raise BackendError(f"{problem}\n{_choices()}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import keyword
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, is_dataclass
@@ -14,12 +15,14 @@ import pluggy
 
 from anychip import hookspecs
 from anychip.contracts import ArgumentSpec, BackendSpec
-from anychip.errors import BackendError, describe
+from anychip.errors import BackendError, describe, suggestion
 
 T = TypeVar("T")
 
 # A vendor's library may call sys.exit when it finds no driver.
 PLUGIN_FAULTS = (Exception, SystemExit)
+#: Names the installed plugins that load, or with a leading "-" those that do not.
+ALLOW_LIST = "ANYCHIP_PLUGINS"
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,18 @@ class Registry:
         self.rejected: dict[Source, str] = {}
         #: The latest fault in a hook of each plugin that was accepted.
         self.faults: dict[Source, str] = {}
-        self._waiting = list(entry_points(group="anychip"))
+        self._waiting = self._allowed(list(entry_points(group="anychip")))
+
+    def _allowed(self, entries: list[EntryPoint]) -> list[EntryPoint]:
+        """The others are never imported, and are listed with that reason."""
+        words = os.environ.get(ALLOW_LIST, "").replace(",", " ").split()
+        wanted, installed = {word for word in words if not word.startswith("-")}, {entry.name for entry in entries}
+        for name in sorted({word.removeprefix("-") for word in words} - installed):
+            known = f"{suggestion(name, installed)} The plugins are: {', '.join(sorted(installed))}."
+            warnings.warn(f"{ALLOW_LIST} names {name!r}, which is not installed.{known}", stacklevel=2)
+        left_out = [entry for entry in entries if f"-{entry.name}" in words or (wanted and entry.name not in wanted)]
+        self.rejected.update({_source(entry): f"is left out by {ALLOW_LIST}." for entry in left_out})
+        return [entry for entry in entries if _source(entry) not in self.rejected]
 
     def load_installed(self) -> None:
         # Popping first lets a plugin's module use anychip while it is being imported.
@@ -67,7 +81,7 @@ class Registry:
             self._load(self._waiting.pop(0))
 
     def _load(self, entry: EntryPoint) -> None:
-        source = Source(entry.name, entry.dist.name if entry.dist else None)
+        source = _source(entry)
         try:
             plugin = entry.load()
         except PLUGIN_FAULTS as error:
@@ -121,6 +135,10 @@ class Registry:
 
     def _call(self, hook: str, without: list[object], arguments: dict[str, Any]) -> list[object]:
         return list(self._manager.subset_hook_caller(hook, without)(**arguments))
+
+
+def _source(entry: EntryPoint) -> Source:
+    return Source(entry.name, entry.dist.name if entry.dist else None)
 
 
 def _validate(offer: Any) -> None:

@@ -27,6 +27,7 @@ __all__ = [
     "DeviceModuleBackend",
     "autocast_offer",
     "collectives_offer",
+    "host_collectives_offer",
     "model_parallel_offer",
     "plain_attention",
     "speedup_offers",
@@ -59,6 +60,17 @@ def collectives_offer(transport: str, *, bind_device: bool = False, exact_intege
         return join_processes(context, transport, bind_device, exact_integers)
 
     return CollectivesOffer(name=transport, create=create)
+
+
+def host_collectives_offer() -> CollectivesOffer:
+    """Collectives for a device that has none: tensors are copied to the host and sent over gloo."""
+
+    def create(context: Context) -> Collectives:
+        from anychip.portable.host_collectives import HostCollectives
+
+        return HostCollectives(collectives_offer("gloo").create(context))
+
+    return CollectivesOffer(name="gloo", create=create)
 
 
 def model_parallel_offer() -> ModelParallelOffer:

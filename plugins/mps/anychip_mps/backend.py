@@ -16,7 +16,7 @@ def _half_precision_is_wrong() -> bool:
 
 
 class MpsBackend(portable.DeviceModuleBackend):
-    out_of_memory_texts = ("MPS backend out of memory",)
+    out_of_memory_texts = ("MPS backend out of memory", "Invalid buffer size")
 
     def __init__(self, context: BackendContext) -> None:
         self._context = context

@@ -198,7 +198,7 @@ class _Comparison:
             return []
         if not (errors := self._worst_of_all(errors)):
             return []
-        status, name = self._judge("update", errors, dict.fromkeys(errors, UPDATE))
+        status, _ = self._judge("update", errors, dict.fromkeys(errors, UPDATE))
         if status == "passed":
             return [Finding(status, f"{kind}'s update agrees")]
         first = next(name for name, error in errors.items() if error > UPDATE.marginal)

@@ -1,0 +1,60 @@
+"""Takes out of a report what must not be pasted in public. A plugin's message may quote anything."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_HIDDEN = "<hidden>"
+_SECRET_WORDS = "token(?!izer|s)|secret|passw|credential|licen[cs]e|auth|cookie|session|(?:\\b|_|api|access)key"
+_SECRET_NAME = re.compile(_SECRET_WORDS, re.IGNORECASE)
+_PATTERNS = [
+    re.compile(r"(?<=://)[^/\s]+(?=@)"),  # A URL's user and password.
+    re.compile(r"(?<=[?&])[\w.-]+=[^\s&'\"]+"),  # A signed URL's query.
+    re.compile(r"\b(?:hf_|gh[pousr]_|sk-|AKIA|ASIA)[A-Za-z0-9_-]{16,}"),
+    re.compile(r"(?<=Bearer )\S+"),
+]
+_ASSIGNMENT = re.compile(rf"([\w-]*(?:{_SECRET_WORDS})[\w-]*(?:=|['\"]: ?)['\"]?)[^\s'\",;]+", re.IGNORECASE)
+#: A shorter value, such as "true", would blot out ordinary words.
+_SHORTEST_SECRET = 6
+
+
+def redacted(report: Any) -> Any:
+    """A copy of JSON data without secrets, and with `~` for the home folder."""
+    secrets = sorted((value for value in _known_secrets() if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def clean(data: Any, name: str = "") -> Any:
+        if isinstance(data, dict):
+            # A decision's name is the key above its "value".
+            return {clean(key): clean(value, name if key == "value" else key) for key, value in data.items()}
+        if isinstance(data, list):
+            return [clean(item) for item in data]
+        if not isinstance(data, str):
+            return data
+        is_version = re.fullmatch(r"\d+\.\d[\w.+]*", data)
+        return _HIDDEN if _SECRET_NAME.search(name) and not is_version else _clean_text(data, secrets)
+
+    return clean(report)
+
+
+def _clean_text(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, _HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(_HIDDEN, text)
+    text = _ASSIGNMENT.sub(rf"\1{_HIDDEN}", text)
+    with suppress(RuntimeError):  # There may be no home.
+        text = re.sub(rf"{re.escape(str(Path.home()))}\b", "~", text) if Path.home().name else text
+    return text
+
+
+def _known_secrets() -> Iterator[str]:
+    yield from (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
+    options = os.environ.get("ANYCHIP_BACKEND_OPTIONS", "")
+    try:
+        yield from (str(value) for name, value in json.loads(options).items() if _SECRET_NAME.search(name))
+    except (ValueError, AttributeError):
+        yield options  # The error for a malformed one quotes it.

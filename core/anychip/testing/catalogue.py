@@ -1,0 +1,65 @@
+"""The checks, in the order in which they run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from anychip.errors import SettingError, suggestion
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    #: The module in `checks` whose function of the same name runs it.
+    module: str
+    #: It is skipped unless these have passed, so that one fault fails one check.
+    needs: tuple[str, ...] = ()
+    #: It runs only for a backend that declares the capability.
+    optional: bool = False
+
+    @property
+    def takes_several_processes(self) -> bool:
+        return self.module == "processes"
+
+
+CHECKS = {
+    check.name: check
+    for check in (
+        Check("probe", "listing"),
+        Check("start", "device"),
+        Check("placement", "device", ("start",)),
+        Check("fast-copies", "device", ("placement",), optional=True),
+        Check("float64", "device", ("placement",), optional=True),
+        Check("random", "device", ("placement",)),
+        Check("fp32", "numerics", ("placement",)),
+        Check("forward", "numerics", ("fp32",)),
+        Check("backward", "numerics", ("forward",)),
+        Check("optimizer", "numerics", ("backward",)),
+        Check("fused-optimizer", "numerics", ("optimizer",), optional=True),
+        Check("large-shapes", "numerics", ("backward",)),
+        Check("precision", "numerics", ("backward",), optional=True),
+        Check("training", "training", ("optimizer",)),
+        Check("resume", "training", ("training", "random")),
+        Check("resume-on-cpu", "training", ("training",)),
+        # The last in one process, since a device may not be the same afterwards.
+        Check("out-of-memory", "device", ("placement",)),
+        Check("collectives", "processes", ("placement",), optional=True),
+        Check("data-parallel", "processes", ("collectives", "optimizer"), optional=True),
+        Check("zero-1", "processes", ("data-parallel",), optional=True),
+        Check("tensor-parallel", "processes", ("collectives", "optimizer"), optional=True),
+        Check("fully-shard", "processes", ("collectives", "optimizer"), optional=True),
+    )
+}
+
+
+def selected(names: Iterable[str] | None) -> list[Check]:
+    """The named checks with all that they need. `None` is every check."""
+    wanted = set(CHECKS if names is None else [names] if isinstance(names, str) else names)
+    if unknown := sorted(wanted - CHECKS.keys()):
+        raise SettingError(
+            f"There is no check {unknown[0]!r}.{suggestion(unknown[0], CHECKS)} The checks are: {', '.join(CHECKS)}."
+        )
+    if not wanted:
+        raise SettingError("No check is named, so nothing would be shown. Name one, or leave `only` out.")
+    for check in reversed(CHECKS.values()):
+        wanted.update(check.needs if check.name in wanted else ())
+    return [check for check in CHECKS.values() if check.name in wanted]

@@ -1,0 +1,28 @@
+"""What can be asked before torch is loaded."""
+
+import sys
+from importlib import import_module
+
+from anychip import discovery
+from anychip.testing.checks import Job, require
+
+# A process that goes on to check another backend has torch by then.
+_PLUGINS_LOAD_TORCH = bool(discovery.backends()) and "torch" in sys.modules
+
+
+def probe(job: Job) -> str:
+    require(
+        not _PLUGINS_LOAD_TORCH,
+        "listing the backends imports torch, which a plugin's module and its probe must not; to find which plugin "
+        "does, try each alone with ANYCHIP_PLUGINS",
+    )
+    found = next(info for info in discovery.backends() if info.name == job.backend)
+    require(found.reason.strip(), "its probe gives no reason")
+    return found.reason
+
+
+def plan(job: Job) -> str:
+    """Not a check: what a script would get in this environment."""
+    runtime = import_module("anychip.runtime").Runtime()
+    job.data.update(runtime.plan.to_dict())
+    return str(runtime)

@@ -1,0 +1,134 @@
+"""Real processes, each with other data, so that a collective that does nothing shows.
+
+Results are judged after the last communication, which leaves no process waiting. transformers is not imported,
+since that would take longer than these checks do.
+"""
+
+import time
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from anychip.checkpoints.files import load_weights
+from anychip.runtime import Runtime
+from anychip.testing.checks import TOLERANCE, Job, require
+
+_STEP_ROWS = 7
+_MAX_NORM = 0.5
+
+
+def collectives(job: Job) -> str:
+    runtime = job.runtime()
+    group, ranks = runtime.collectives, range(runtime.collectives.size)
+    rank, size, total = group.rank, group.size, sum(ranks)
+    calls: dict[str, tuple[Any, Any]] = {}
+    for place, move in (("device", runtime.backend.move), ("host", torch.clone)):
+        own = torch.tensor([float(rank), 1.0, -float(rank)])
+        last = size - 1
+        expected = {"sum": [total, size, -total], "mean": [total / size, 1, -total / size]}
+        for op, result in {**expected, "max": [last, 1, 0], "min": [0, 1, -last]}.items():
+            group.all_reduce(tensor := move(own.clone()), op)  # type: ignore[arg-type]
+            calls[f"all_reduce({op!r}) on the {place}"] = (tensor, result)
+        others = {
+            "all_reduce of a scalar": (group.all_reduce(move(torch.tensor(float(rank)))), total),
+            "all_reduce of a large integer": (group.all_reduce(move(torch.tensor([2**24 + 1]))), [size * (2**24 + 1)]),
+            "broadcast": (group.broadcast(move(own.clone()), source=last), [last, 1, -last]),
+            "all_gather of uneven parts": (
+                group.all_gather(move(torch.full((rank + 1, 1), float(rank)))),
+                [[theirs] for theirs in ranks for _ in range(theirs + 1)],
+            ),
+            "reduce_scatter": (group.reduce_scatter(move(torch.arange(float(size)) + rank)), [rank * size + total]),
+        }
+        calls.update({f"{name} on the {place}": call for name, call in others.items()})
+    calls["all_gather_object"] = (group.all_gather_object({"rank": rank}), [{"rank": theirs} for theirs in ranks])
+    calls["broadcast_object"] = (group.broadcast_object(rank, source=1), 1)
+    calls["sum_numbers"] = (group.sum_numbers([rank, 0.5]), [total, size / 2])
+    half = group.split([ranks[0::2], ranks[1::2]])
+    calls["all_reduce after split"] = (
+        half.all_reduce(runtime.backend.move(own[:1].clone())),
+        [sum(ranks[rank % 2 :: 2])],
+    )
+    if rank == 0:
+        time.sleep(0.2)
+        (job.folder / "arrived").touch()
+    group.barrier()
+    waited = (job.folder / "arrived").exists()
+
+    runtime.backend.end_step()
+    for name, (result, wanted) in calls.items():
+        found = result.cpu().tolist() if isinstance(result, torch.Tensor) else result
+        require(found == wanted, f"{name} gave {found}, not {wanted}")
+    require(waited, "barrier() returned before process 0 had arrived")
+    return f"every call is right between {size} processes"
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return hidden + self.down(nn.functional.gelu(self.up(self.norm(hidden))))  # type: ignore[no-any-return]
+
+
+def _start(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(8, 16), _Block(), _Block(), nn.Linear(16, 4))
+    return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+def _train(job: Job, runtime: Runtime) -> tuple[float, float]:
+    """Returns the error against one process on the CPU, and the share of the optimizer's state that is held here."""
+    generator = torch.Generator().manual_seed(0)
+    inputs, targets = (torch.randn(3 * _STEP_ROWS, width, generator=generator) for width in (8, 4))
+    rows = DataLoader(TensorDataset(inputs, targets), _STEP_ROWS)
+    expected, plain = _start(0)
+    before = expected(inputs).detach()
+    for features, wanted in rows:
+        nn.functional.mse_loss(expected(features), wanted).backward()
+        nn.utils.clip_grad_norm_(expected.parameters(), _MAX_NORM)
+        plain.step()
+        plain.zero_grad()
+
+    # Each process starts from other weights, and must be given the first one's.
+    model, optimizer, loader = runtime.prepare(*_start(runtime.collectives.rank), rows)
+    for features, wanted in loader:
+        runtime.backward(nn.functional.mse_loss(model(features), wanted))
+        runtime.step(optimizer, max_grad_norm=_MAX_NORM)
+    runtime.save(job.folder / "saved", model, optimizer)
+    saved, _ = _start(1)
+    load_weights(saved, job.folder / "saved")
+    with torch.no_grad():
+        outputs = {"model": model(runtime.backend.move(inputs)).cpu(), "saved model": saved(inputs)}
+        after = expected(inputs)
+
+    errors = {name: float((output - after).norm() / (after - before).norm()) for name, output in outputs.items()}
+    for name, error in errors.items():
+        require(error < TOLERANCE, f"after 3 steps the {name} is {error:.1%} from that of one process on the CPU")
+    local = runtime._placed(model).sharding.local
+    held = sum(local(state["momentum_buffer"]).numel() for state in optimizer.state.values())
+    return max(errors.values()), held / sum(weight.numel() for weight in expected.parameters())
+
+
+def data_parallel(job: Job) -> str:
+    return f"3 steps end within {_train(job, job.runtime())[0]:.0e} of one process on the CPU"
+
+
+def _sharded(job: Job, what: str, **layout: Any) -> str:
+    error, share = _train(job, job.runtime(**layout))
+    require(share < 0.8, f"nothing is saved: this process holds {share:.0%} of the {what}")
+    return f"3 steps end within {error:.0e}, with {share:.0%} of the {what} in a process"
+
+
+def zero_1(job: Job) -> str:
+    return _sharded(job, "optimizer's state", zero_1=True)
+
+
+def tensor_parallel(job: Job) -> str:
+    return _sharded(job, "model", tensor_parallel_size=2, tensor_parallel_plan={"up": "colwise", "down": "rowwise"})
+
+
+def fully_shard(job: Job) -> str:
+    return _sharded(job, "model", fully_shard=True)

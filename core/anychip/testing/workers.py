@@ -1,0 +1,141 @@
+"""The processes in which checks run, so that a backend that crashes or hangs fails only the check in hand."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from queue import Empty, Queue
+from typing import IO, Any, Literal
+
+#: How long the other processes get, once one has failed and may have left them waiting.
+_GRACE_SECONDS = 15.0
+_LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_")
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: Literal["passed", "failed", "skipped"]
+    detail: str
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+class Workers:
+    """Started by the first question, and again by the next one after they were lost."""
+
+    def __init__(self, size: int, timeout: float) -> None:
+        self.size, self._timeout = size, timeout
+        self._processes: list[subprocess.Popen[str]] = []
+
+    def __enter__(self) -> "Workers":
+        self._scratch = tempfile.TemporaryDirectory(prefix="anychip-", ignore_cleanup_errors=True)
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self._stop(patience=0 if error else _GRACE_SECONDS)
+        self._scratch.cleanup()
+
+    def ask(self, function: str, backend: str | None, case: str = "") -> Reply:
+        """Run a function of `checks`, given as "module:name", in every process."""
+        if not self._processes:
+            self._start()
+        folder = tempfile.mkdtemp(dir=self._scratch.name)
+        question = json.dumps({"function": function, "backend": backend, "case": case, "folder": folder})
+        for process in self._processes:
+            with suppress(OSError):  # Its reader reports a process that has ended.
+                print(question, file=process.stdin, flush=True)
+        replies, lost = self._collect()
+        if lost:
+            self._stop(patience=0)
+        for rank, reply in replies.items():
+            if reply.status == "failed":
+                return reply if self.size == 1 else Reply("failed", f"process {rank}: {reply.detail}")
+        if lost:
+            return Reply("failed", f"it hung: no answer in {self._timeout:g} s. If it is only slow, raise the timeout")
+        return replies[0]
+
+    def _collect(self) -> tuple[dict[int, Reply], bool]:
+        """The replies in the order of their arrival, and whether a process has ended or hangs."""
+        replies: dict[int, Reply] = {}
+        deadline = time.monotonic() + self._timeout
+        while len(replies) < self.size:
+            try:
+                rank, line = self._lines.get(timeout=max(deadline - time.monotonic(), 0))
+            except Empty:
+                return replies, True
+            if line is None:
+                return {**replies, rank: Reply("failed", self._last_words(rank))}, True
+            replies[rank] = Reply(**json.loads(line))
+            if replies[rank].status == "failed":
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        return replies, False
+
+    def _log(self, rank: int) -> Path:
+        return Path(self._scratch.name, f"process-{rank}.log")
+
+    def _last_words(self, rank: int) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._processes[rank].wait(_GRACE_SECONDS)
+        output = " ".join(self._log(rank).read_text(errors="replace").strip().splitlines()[-3:])[-400:]
+        return f"it crashed with exit status {self._processes[rank].returncode}" + (f": {output}" if output else "")
+
+    def _start(self) -> None:
+        self._lines: Queue[tuple[int, str | None]] = Queue()
+        for rank, environment in enumerate(_environments(self.size)):
+            with self._log(rank).open("w") as log:
+                process = subprocess.Popen(
+                    [sys.executable, "-m", "anychip.testing.worker"],
+                    env=environment,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    text=True,
+                    errors="replace",
+                )
+            self._processes.append(process)
+            threading.Thread(target=_read, args=(rank, process.stdout, self._lines), daemon=True).start()
+
+    def _stop(self, patience: float) -> None:
+        for process in self._processes:
+            with suppress(OSError):
+                if process.stdin:
+                    process.stdin.close()
+        for process in self._processes:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(patience)
+            process.kill()
+            process.wait()
+        self._processes = []
+
+
+def _read(rank: int, stream: IO[str], lines: "Queue[tuple[int, str | None]]") -> None:
+    with stream:
+        for line in stream:
+            if line.startswith('{"status"'):  # Something may have printed while Python started.
+                lines.put((rank, line))
+    lines.put((rank, None))
+
+
+def _environments(size: int) -> list[dict[str, str]]:
+    """What torchrun would set, in place of what any launcher of this process has."""
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in _LAUNCHER_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
+    }
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    if size == 1:
+        return [inherited]
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    shared = {"OMP_NUM_THREADS": "1", **inherited, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size), GROUP_RANK="0", TORCHELASTIC_RUN_ID="conformance")
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
