@@ -80,6 +80,18 @@ def copy_from(source, target, non_blocking=False):
     return target
 
 
+def under_autocast(operator):
+    def kernel(*args, **kwargs):
+        dtype = torch.get_autocast_dtype("abacus")
+        with torch.autocast("abacus", enabled=False):
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, (args, kwargs)
+            )
+            return operator(*args, **kwargs)
+
+    return kernel
+
+
 # This becomes `torch.abacus`.
 module = SimpleNamespace(
     is_available=lambda: True,
@@ -100,3 +112,8 @@ for factory in (aten.empty.memory_format, aten.empty_strided.default):
     kernels.impl(factory, creating(factory), "PrivateUse1")
 for factory in (aten.arange.default, aten.arange.start, aten.arange.start_step):
     kernels.impl(factory, creating(factory), "PrivateUse1")
+# Autocast rounds the matrix products, and lets every other operator through.
+for product in (aten.linear, aten.matmul, aten.addmm, aten.scaled_dot_product_attention):
+    kernels.impl(product.default, under_autocast(product.default), "AutocastPrivateUse1")
+fallbacks = torch.library.Library("_", "IMPL")
+fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")

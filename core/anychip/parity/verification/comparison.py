@@ -1,6 +1,7 @@
 """Runs both sides, and judges the difference. Every process arrives at the same finding."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ from anychip.randomness import restoring_rng
 Status = Literal["skipped", "passed", "marginal", "failed"]
 _SEVERITY = ("skipped", "passed", "marginal", "failed")
 _LOSS = "<loss>"
+_ROUNDING_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -124,12 +126,7 @@ class _Comparison:
         tolerance = tolerance_for(way.bits)
         loss, self._scale = self._passes.on_device(way.mixed)
         errors = self._errors(loss, self._passes.device_gradients(self._scale), tolerance)
-        limits = dict.fromkeys(errors, tolerance)
-        if max(errors.values()) > tolerance.marginal:
-            loss, gradients = self._passes.on_host(partial(rounding_noise, self._passes.twin.model, way.bits))
-            by_rounding = self._errors(loss, gradients.items(), tolerance)
-            limits = {name: tolerance.widened(by_rounding.get(name, 0.0)) for name in errors}
-            del gradients
+        limits = self._limits(errors, tolerance, way.bits)
         status, name = self._judge(way.name, errors, limits)
         if status == "passed":
             return Finding(status, f"in {way.name} the loss and gradients are within {max(errors.values()):.0e}")
@@ -141,6 +138,24 @@ class _Comparison:
             f"{what} {_off_by(errors[name], limits[name])}"
         )
         return Finding(status, text, "forward" if direction == "forward" else "backward", way.name)
+
+    def _limits(self, errors: dict[str, float], tolerance: Tolerance, bits: int) -> dict[str, Tolerance]:
+        """The tolerance, widened for the modules whose gradients rounding alone moves that far on the CPU.
+
+        Rounding may send a token to another expert. That is rare and could happen in any layer, so this draws
+        several times, and a module is excused by the same module of any layer.
+        """
+        limits = dict.fromkeys(errors, tolerance)
+        for seed in range(_ROUNDING_DRAWS):
+            if all(errors[name] <= limits[name].marginal for name in errors):
+                break
+            loss, gradients = self._passes.on_host(partial(rounding_noise, self._passes.twin.model, bits, seed))
+            by_role: dict[str, float] = defaultdict(float)
+            for name, error in self._errors(loss, gradients.items(), tolerance).items():
+                by_role[_role(name)] = max(by_role[_role(name)], error)
+            limits = {name: limit.widened(by_role[_role(name)]) for name, limit in limits.items()}
+            del gradients
+        return limits
 
     def _errors(
         self, loss: float, gradients: Iterable[tuple[str, torch.Tensor]], tolerance: Tolerance
@@ -211,6 +226,10 @@ class _Comparison:
     def _named(self, module: str) -> str:
         kind = type(self._passes.twin.model.get_submodule(module)).__name__
         return f"{module!r} ({kind})" if module else f"the model itself ({kind})"
+
+
+def _role(module: str) -> str:
+    return re.sub(r"\.\d+\b", "", module)
 
 
 def _off_by(error: float, tolerance: Tolerance) -> str:

@@ -180,9 +180,9 @@ class Passes:
 
 
 @contextmanager
-def rounding_noise(model: nn.Module, bits: int) -> Iterator[None]:
+def rounding_noise(model: nn.Module, bits: int, seed: int) -> Iterator[None]:
     """Disturbs each layer's output as rounding to `bits` would, to show how much the model makes of that."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     size = 2.0 ** -min(bits - 1, 20)  # In fp32, the order of long sums matters more than the last bit.
 
     def disturb(tensor: torch.Tensor) -> torch.Tensor:
