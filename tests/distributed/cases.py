@@ -19,6 +19,6 @@ def case(*sizes, **variants):
 
 def cases_for(size):
     """`size` is a number of processes on the CPU, or "xla" for two on XLA's CPU device."""
-    for module in ("communication", "layouts", "data", "refusals", "faults", "speedups", "xla"):
+    for module in ("communication", "layouts", "data", "refusals", "faults", "speedups", "verification", "xla"):
         import_module(f"distributed.{module}")
     return {name: function for sizes, name, function in _CASES if size in sizes}

@@ -1,0 +1,199 @@
+"""Stand-in backends that compute on the CPU, and are each wrong in one way.
+
+A stand-in has no device to tell its passes from the reference's. So its faulty kernel is in force inside `exact()`,
+which only its own passes enter, or inside `running()`, which the plain loop that it is compared with never enters.
+"""
+
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from anychip import hookimpl, portable
+from anychip.contracts import (
+    Backend,
+    Capabilities,
+    CollectivesOffer,
+    DataParallel,
+    ModelParallel,
+    ModelParallelOffer,
+    Precision,
+    PrecisionOffer,
+    Zero1,
+    Zero1Offer,
+)
+from anychip.portable.autocast import Autocast
+from anychip.portable.host_collectives import HostCollectives
+from anychip.portable.zero_1 import PartitionedOptimizer
+
+
+class Kernel(TorchDispatchMode):
+    """Replaces one operator by `wrong(right, *args)`."""
+
+    def __init__(self, name, wrong):
+        super().__init__()
+        self.name, self.wrong = name, wrong
+
+    def __torch_dispatch__(self, operator, kinds, args=(), kwargs=None):
+        def right(*args):
+            return operator(*args, **(kwargs or {}))
+
+        return self.wrong(right, *args) if operator.overloadpacket.__name__ == self.name else right(*args)
+
+
+class Right(Backend):
+    def __init__(self, context, **capabilities):
+        super().__init__(context, torch.device("cpu"), Capabilities(**capabilities))
+
+
+def with_kernel(name, wrong, during="exact", **capabilities):
+    kind = type("WithKernel", (Right,), {during: lambda *_: Kernel(name, wrong)})
+    return lambda context: kind(context, **capabilities)
+
+
+def times(factor):
+    return lambda right, *args: right(*args) * factor
+
+
+class Unties(Right):
+    def place(self, model):
+        for module in model.modules():
+            for name, weight in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(weight.detach().clone(), weight.requires_grad))
+
+
+class Narrows(Right):
+    def move(self, tensor):
+        return tensor.float().double() if tensor.dtype is torch.float64 else tensor
+
+
+class LosesLargeCopies(Right):
+    def __init__(self, context):
+        super().__init__(context, non_blocking_copies=True)
+
+    def move(self, tensor):
+        return torch.zeros_like(tensor) if tensor.numel() > 2**16 else tensor
+
+
+class Forgets(Right):
+    """It has a generator of its own, and no set_rng_state."""
+
+    def seed(self, seed):
+        self.state = seed
+
+    def rng_state(self):
+        return self.state
+
+
+class SkipsReducing(HostCollectives):
+    def all_reduce(self, tensor, op="sum"):
+        return tensor
+
+
+class NeverAverages(DataParallel):
+    def __init__(self, model):
+        self.module = model
+
+    def no_sync(self):
+        return nullcontext()
+
+
+class WrapsInVain(HostCollectives):
+    def data_parallel(self, model, options):
+        return NeverAverages(model)
+
+
+class KeepsUpdatesToItself(PartitionedOptimizer):
+    def __init__(self, context):
+        group = context.groups.data
+        super().__init__(SimpleNamespace(rank=group.rank, size=group.size, broadcast=lambda tensor, source: tensor))
+
+
+def collectives(kind):
+    return CollectivesOffer(name="gloo", create=lambda c: kind(portable.collectives_offer("gloo").create(c)))
+
+
+def bf16(precision):
+    return PrecisionOffer(name="bf16", support="native", reason="so it says", create=lambda _: precision)
+
+
+def sharding(name):
+    kinds = {"tensor_parallel": name == "tensor", "fully_shard": name == "full"}
+    return ModelParallelOffer(name=name, **kinds, create=lambda _: ModelParallel())
+
+
+def really_fp16():
+    precision = Autocast("cpu", "fp16")
+    precision.needs_loss_scaling = False
+    return precision
+
+
+class HidesItsGenerator(Right):
+    @contextmanager
+    def running(self, model):
+        unsaved = torch.Generator().manual_seed(0)
+        with Kernel("bernoulli_", lambda right, mask, p: mask.bernoulli_(p, generator=unsaved)):
+            yield
+
+
+def rounds_inputs(right, *matrices):
+    return right(*(matrix.half().float() for matrix in matrices))
+
+
+def drops_late_rows(right, first, second):
+    return right(first[:, :4096], second[:4096])
+
+
+def does_nothing(right, first, *others):
+    return first
+
+
+SOUND = collectives(HostCollectives)
+#: For each: the check that must catch it, words of that check's message, the backend and what it offers.
+WRONG = {
+    "unties": ("placement", "unties tied weights", Unties),
+    "loses-copies": ("fast-copies", "other values", LosesLargeCopies),
+    "narrows": ("float64", "rounded", Narrows),
+    "forgets": ("random", "set_rng_state", Forgets),
+    "tf32": ("fp32", "not fp32", with_kernel("mm", rounds_inputs)),
+    "bad-forward": ("forward", "(GELUActivation), in its forward", with_kernel("gelu", times(-1))),
+    "bad-backward": ("backward", "(GELUActivation), in its backward", with_kernel("gelu_backward", times(2))),
+    "dead-adam": ("optimizer", "AdamW's update", with_kernel("addcdiv_", does_nothing)),
+    "dead-fused": ("fused-optimizer", "update", with_kernel("_fused_adamw_", lambda *_: None, fused_optimizers=True)),
+    "large-batches": ("large-shapes", "300 rows", with_kernel("mm", drops_late_rows)),
+    "bf16-is-fp32": ("precision", "does not compute in bf16", Right, bf16(Precision())),
+    "bf16-is-fp16": ("precision", "needs_loss_scaling", Right, bf16(really_fp16())),
+    "never-clips": ("training", "weights are off", with_kernel("_foreach_mul_", lambda *_: None, "running")),
+    "hides-generator": ("resume", "never stopped", HidesItsGenerator),
+    "own-adam": ("resume-on-cpu", "resumed on the CPU", with_kernel("sqrt", times(2), "running")),
+    "never-full": ("out-of-memory", "does not know the error", Right),
+    "idle-all-reduce": ("collectives", "all_reduce('sum') on the device", Right, collectives(SkipsReducing)),
+    "idle-wrapper": ("data-parallel", "from that of one process", Right, collectives(WrapsInVain)),
+    "zero-keeps": ("zero-1", "from that of one", Right, SOUND, Zero1Offer(name="z", create=KeepsUpdatesToItself)),
+    "zero-whole": ("zero-1", "holds 100%", Right, SOUND, Zero1Offer(name="z", create=lambda _: Zero1())),
+    "tensor-whole": ("tensor-parallel", "holds 100%", Right, SOUND, sharding("tensor")),
+    "full-whole": ("fully-shard", "holds 100%", Right, SOUND, sharding("full")),
+}
+
+
+def offers(backend, kind):
+    return [offer for offer in WRONG.get(backend.name, ())[3:] if isinstance(offer, kind)]
+
+
+class Offers:
+    @hookimpl
+    def anychip_precisions(self, backend):
+        return offers(backend, PrecisionOffer)
+
+    @hookimpl
+    def anychip_collectives(self, backend):
+        return offers(backend, CollectivesOffer)
+
+    @hookimpl
+    def anychip_zero_1(self, backend):
+        return offers(backend, Zero1Offer)
+
+    @hookimpl
+    def anychip_model_parallel(self, backend):
+        return offers(backend, ModelParallelOffer)
