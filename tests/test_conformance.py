@@ -28,6 +28,8 @@ from anychip.contracts import Availability, BackendSpec
 def create(context):
     from support.wrong_backends import WRONG, Offers
 
+    if context.spec.name == "no-driver":
+        raise OSError("no driver")
     anychip.register(Offers, name="offers")
     return WRONG[context.spec.name][2](context)
 
@@ -41,8 +43,9 @@ def anychip_backends():
 def results(tmp_path_factory):
     """All backends share the launches."""
     folder, found = tmp_path_factory.mktemp("kit"), defaultdict(list)
-    install(folder, "wrong", LAZY_PLUGIN.format(names=list(WRONG)))
-    work = {"cpu": selected(None), **{name: selected([check]) for name, (check, *_) in WRONG.items()}}
+    install(folder, "wrong", LAZY_PLUGIN.format(names=[*WRONG, "no-driver"]))
+    work = {"cpu": selected(None), "no-driver": selected(None)}
+    work.update({name: selected([check]) for name, (check, *_) in WRONG.items()})
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setenv("ANYCHIP_ZERO_1", "1")  # The kit must not take this for its own setting.
@@ -69,8 +72,14 @@ def test_a_wrong_backend_passes_all_that_comes_before_the_check_that_names_its_f
     assert words in last.detail
 
 
+def test_a_backend_that_does_not_start_fails_once_and_the_rest_is_skipped(results):
+    probe, start, *rest = results["no-driver"]
+    assert (probe.status, start.status, "OSError: no driver" in start.detail) == ("passed", "failed", True)
+    assert {(result.status, result.detail) for result in rest} == {("skipped", "needs start to pass")}
+
+
 def test_every_check_has_a_backend_that_fails_it():
-    assert CHECKS.keys() - {check for check, *_ in WRONG.values()} == {"probe", "start"}  # These are tested below.
+    assert CHECKS.keys() - {check for check, *_ in WRONG.values()} == {"probe", "start"}  # Tested apart.
 
 
 @pytest.fixture
@@ -122,12 +131,10 @@ def test_a_process_that_dies_ends_the_others_and_the_next_check_gets_new_ones(mi
         assert workers.ask("listing:probe", "odd").status == "passed"
 
 
-def test_a_backend_that_does_not_start_fails_once_and_the_rest_is_skipped(misbehaving, capsys):
-    misbehaving("print('chatter')")
-    assert main(["conformance", "odd"]) == 1
-    table = " ".join(capsys.readouterr().out.split())
-    assert "start FAILED" in table and "no_such_driver" in table and "zero-1 skipped needs start to pass" in table
-    assert table.endswith(f"odd: 1 passed, 1 failed, {len(CHECKS) - 2} skipped")
+def test_the_table_shows_a_pass_despite_what_a_plugin_prints(misbehaving, capsys):
+    misbehaving("print('chatter', end='')")
+    assert main(["conformance", "odd", "--only", "probe"]) == 0
+    assert " ".join(capsys.readouterr().out.split()).endswith("probe passed Found. odd: 1 passed, 0 failed, 0 skipped")
 
 
 @pytest.mark.parametrize(

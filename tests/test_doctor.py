@@ -1,24 +1,54 @@
 import json
+import re
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from anychip.cli import main
 from anychip.cli.redaction import redacted
-from support.plugins import install
+from anychip.testing import worker
+from anychip.testing.workers import Reply, Workers
+from support.plugins import install, register_backend
+from support.wrong_backends import times, with_kernel
 
 # All of these are made up.
 SECRETS = {"HF_TOKEN": "plain-looking-value", "AWS_SECRET_ACCESS_KEY": "wJalr/K7MDENG+bPxRfi"}
 
 
+@pytest.fixture
+def in_this_process(monkeypatch, tmp_path):
+    """Stands in for the kit's process, which would spend ten seconds on imports."""
+
+    def ask(self, function, backend, case=""):
+        return Reply(**worker._answer(function, backend, case, tempfile.mkdtemp(dir=tmp_path)))
+
+    monkeypatch.setattr(Workers, "ask", ask)
+
+
+def test_the_report_on_a_backend_that_works(in_this_process, monkeypatch, capsys):
+    monkeypatch.setenv("ANYCHIP_PRECISION", "bf16")
+    monkeypatch.setenv("ANYCHIP_BACKEND_OPTIONS", '{"threads": 1}')
+    assert main(["doctor"]) == 0
+    lines = (r"torch +2\.", "ANYCHIP_BACKEND_OPTIONS +set", "mps +no .*not a Mac", "backend +cpu", "precision +bf16")
+    report = capsys.readouterr().out
+    for line in (*lines, "precision bf16 +passed", "training +passed", "All is well"):
+        assert re.search(f"^{line}", report, re.MULTILINE), line
+
+
+def test_a_chosen_backend_that_computes_wrongly_fails(in_this_process, capsys):
+    register_backend("unsound", create=with_kernel("silu_backward", times(2)))
+    assert main(["doctor"]) == 1
+    assert re.search(r"\nbackward +FAILED +llama.*act_fn", capsys.readouterr().out)
+
+
 def test_a_backend_that_does_not_start_is_reported_without_secrets(tmp_path, monkeypatch, capsys):
-    """The tutorial's test runs the doctor on a backend that works."""
     source = """
         import os, pathlib, anychip
         from anychip.contracts import Availability, BackendSpec
 
         def probe():
-            return Availability(True, f"Its driver is in {pathlib.Path.home()}/chip; {os.environ['HF_TOKEN']} let us in.")
+            return Availability(True, f"It is in {pathlib.Path.home()}/chip; {os.environ['HF_TOKEN']} let us in.")
 
         def create(context):
             raise OSError(f"no licence among {dict(os.environ)['AWS_SECRET_ACCESS_KEY']}")
@@ -37,7 +67,7 @@ def test_a_backend_that_does_not_start_is_reported_without_secrets(tmp_path, mon
     assert [secret for secret in (*SECRETS.values(), "someone") if secret in text] == []
     assert {"python", "anychip", "anychip-leaky", "torch", "transformers"} <= report["versions"].keys()
     assert report["environment"]["ANYCHIP_BACKEND"] == "leaky"
-    assert report["backends"][0]["reason"] == "Its driver is in ~/chip; <hidden> let us in."
+    assert report["backends"][0]["reason"] == "It is in ~/chip; <hidden> let us in."
     assert "failed to start (OSError: no licence among <hidden>)" in report["checks"][0]["detail"]
 
 

@@ -8,8 +8,11 @@ import pytest
 import anychip
 from anychip import AnychipError, Runtime
 from anychip.cli import main
-from support import ROOT
+from anychip.testing.checks import Job, numerics
+from support import ROOT, oracle
 from support.plugins import install, register_backend
+from support.tasks import CAUSAL
+from support.trainers import build, extended, logged
 
 
 def test_a_generated_plugin_serves_its_name_and_is_not_chosen_unasked(monkeypatch):
@@ -34,6 +37,16 @@ def test_a_bad_name_writes_nothing(capsys, name, message):
     assert main(["new-plugin", name]) == 2
     assert message in capsys.readouterr().err
     assert sorted(path.name for path in Path().rglob("*")) == ["anychip-mine", "notes"]
+
+
+def test_the_add_on_gives_the_cpu_an_fp8_that_conforms_and_trains(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "anychip-fp8")
+    anychip.register(__import__("anychip_fp8"))
+    assert Runtime(precision="auto").precision != "fp8"
+    assert "rounds as 4 bits do" in numerics.precision(Job("cpu", "fp8", Path()))
+    trainer = build(CAUSAL.model("gpt2"), extended(precision="fp8"), CAUSAL.rows(8))
+    trainer.train()
+    assert 1e-4 < abs(logged(trainer)[-1] - oracle.train(CAUSAL.model("gpt2"), CAUSAL.rows(8), 4)[-1]) < 0.2
 
 
 def test_the_unknown_devices_plugin_is_short_and_the_core_has_not_heard_of_it():

@@ -117,3 +117,8 @@ for product in (aten.linear, aten.matmul, aten.addmm, aten.scaled_dot_product_at
     kernels.impl(product.default, under_autocast(product.default), "AutocastPrivateUse1")
 fallbacks = torch.library.Library("_", "IMPL")
 fallbacks.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+
+try:
+    torch.ones(1, device="abacus", requires_grad=True).sum().backward()
+except RuntimeError as error:
+    raise RuntimeError("autograd counts devices once, so abacus must start before any backward pass") from error

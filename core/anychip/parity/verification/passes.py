@@ -38,7 +38,8 @@ def _outputs(model: nn.Module, batch: Any) -> Any:
 
 
 def _own_loss(model: nn.Module, batch: Any, device: torch.device) -> torch.Tensor:
-    return torch.mean(_outputs(model, batch)["loss"])
+    outputs = _outputs(model, batch)
+    return torch.mean(outputs["loss"] if isinstance(outputs, Mapping) else outputs.loss)
 
 
 def _distance_from_a_target(model: nn.Module, batch: Any, device: torch.device) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """One step on the device against the CPU, in each precision."""
 
-from contextlib import AbstractContextManager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -52,13 +51,13 @@ def _in_fp32(backend: str | None) -> dict[str, Finding]:
     return {family: _compare(runtime, family, optimizer=optimizers[family]) for family in FAMILIES}
 
 
-def _product_errors(runtime: Runtime, context: AbstractContextManager[object]) -> tuple[float, float]:
+def _product_errors(runtime: Runtime) -> tuple[float, float]:
     """The relative errors of a matrix product, and of a tiny gradient through it."""
     torch.manual_seed(0)
     layer, inputs, slopes = nn.Linear(256, 256, bias=False), torch.randn(64, 256), torch.randn(64, 256)
     product, gradient = inputs.double() @ layer.weight.detach().double().t(), slopes.double().t() @ inputs.double()
     runtime.backend.place(layer)
-    with context:
+    with runtime.backend.exact(), runtime.autocast():
         output = layer(runtime.backend.move(inputs))
     (output.float() * runtime.backend.move(slopes * _TINY_GRADIENT)).sum().backward()
     runtime.backend.end_step()
@@ -69,8 +68,7 @@ def _product_errors(runtime: Runtime, context: AbstractContextManager[object]) -
 
 def fp32(job: Job) -> str:
     runtime = job.runtime()
-    with runtime.backend.exact():
-        error, _ = _product_errors(runtime, runtime.autocast())
+    error, _ = _product_errors(runtime)
     require(
         error < _FP32_ERROR,
         f"a matrix product is off by {error:.0e}, which is not fp32. If that is for speed, make exact() turn it off",
@@ -116,7 +114,7 @@ def precision(job: Job) -> str:
     name, runtime = job.case, job.runtime(precision=job.case)
     chosen = parts_of(runtime).precision
     bits = significant_bits(name, chosen)
-    error, tiny_error = _product_errors(runtime, runtime.autocast())
+    error, tiny_error = _product_errors(runtime)
     require(error > _FP32_ERROR, f"a matrix product is as exact as in fp32, so autocast() does not compute in {name}")
     require(error < 2.0 ** (2 - bits), f"a matrix product is off by {error:.0e}, too much for {bits} significant bits")
     require(

@@ -1,0 +1,61 @@
+"""Plugins that pip installs, each test's in an environment of its own that sees this one's packages."""
+
+import json
+import os
+import re
+import site
+import subprocess
+import venv
+from pathlib import Path
+
+import pytest
+
+from support import ROOT
+
+
+@pytest.fixture
+def shell(tmp_path):
+    folder = tmp_path / "environment"
+    venv.create(folder, symlinks=True)
+    borrowed = "".join(f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages())
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(borrowed)
+    for command in ("anychip", "pip", "pytest"):
+        (folder / "bin" / command).write_text(f'#!/bin/sh\nexec python -m {command} "$@"\n')
+        (folder / "bin" / command).chmod(0o755)
+
+    def run(line, **variables):
+        environment = {**os.environ, "PATH": f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}", **variables}
+        done = subprocess.run(line, shell=True, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, f"{line}\n{done.stdout[-4000:]}\n{done.stderr[-4000:]}"
+        return done.stdout
+
+    return run
+
+
+def apply_diff(text):
+    header, *lines = text.splitlines(keepends=True)
+    path = Path(header.removeprefix("--- ").strip())
+    old, new = ("".join(line[1:] for line in lines if line[0] in kept) for kept in (" -", " +"))
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_tutorial_word_for_word(shell):
+    printed = {}
+    page = (ROOT / "docs" / "writing-a-plugin.md").read_text()
+    for language, text in re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL):
+        if language == "diff":
+            apply_diff(text)
+        else:
+            printed.update({line: shell(line) for line in text.splitlines()})
+    assert re.search(r"\ncpu +yes +0 .*\nacme +yes +-1 +anychip-acme", printed["anychip backends"])
+    assert " 20 passed, 2 skipped" in printed["pytest anychip-acme"]
+
+
+def test_the_example_plugins(shell):
+    shell(f"pip install '{ROOT}/examples/anychip-abacus' '{ROOT}/examples/anychip-fp8'")
+    results = json.loads(shell("anychip conformance abacus --json"))["results"]
+    skipped = [result["check"] for result in results if result["status"] != "passed"]
+    assert skipped == ["fast-copies", "fused-optimizer", "fully-shard"]
+    assert [result["case"] for result in results if result["check"] == "precision"] == ["bf16"]
+    shell("python -m ecosystem.on_examples", PYTHONPATH=str(ROOT / "tests"))
