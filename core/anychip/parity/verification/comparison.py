@@ -68,6 +68,8 @@ def _on_rows_that_fit(passes: Passes, notes: list[str]) -> Finding:
         except PassFailed as failure:
             if not failure.out_of_memory or (rows := row_count(passes.batch)) == 1:
                 raise CannotCompare(f"a pass failed ({failure})") from None
+        passes.subject.model.zero_grad()
+        passes.subject.backend.release_memory()
         passes = passes.with_batch(first_rows(passes.batch, rows // 2))
         notes = [*(note for note in notes if not note.startswith("cut down")), "cut down for lack of memory"]
 
