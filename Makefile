@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys
 # One worker takes the launches of several processes, and the other everything else.
 PYTEST_ARGS ?= -q -n 2 --dist loadfile
 
-.PHONY: demo test test-oldest test-install lint benchmark
+.PHONY: demo test test-oldest test-xla test-install lint benchmark
 
 demo: .venv/.ready
 	rm -rf runs/demo
@@ -19,6 +19,9 @@ test: .venv/.ready
 
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(PYTEST_ARGS)
+
+test-xla: .venv-oldest/.ready
+	PJRT_DEVICE=CPU .venv-oldest/bin/anychip conformance xla
 
 test-install: .venv/.ready
 	PYTHON=$(PYTHON) bash .ci/install-and-train

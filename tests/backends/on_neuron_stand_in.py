@@ -33,6 +33,7 @@ def classification():
     report = journey.compare("neuron")
     journey.assert_like_the_cpu(report)
     assert (report["device"], report["plan"]["padding"]["value"]) == ("neuron", "lengths and rows")
+    assert report["plan"]["verification"]["value"] == "passed"
 
 
 def a_language_model_with_one_read_in_each_step():

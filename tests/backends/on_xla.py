@@ -49,6 +49,7 @@ def classification():
     steps = report["counted in each step"]
     assert steps[1:45] + steps[46:] == [1] * 47, steps  # The first step tries the padding, and the 46th saves.
     assert report["plan"]["fused optimizer"]["value"] is False
+    assert report["plan"]["verification"]["value"] == "off"
     assert 2 <= report["metrics"]["compilations"] <= 10
     return report
 

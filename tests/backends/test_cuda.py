@@ -95,6 +95,7 @@ def test_it_is_chosen_automatically_with_its_capabilities(gpus):
     backend = Runtime().backend
     cuda.set_device.assert_called_once_with(torch.device("cuda:0"))
     can = backend.capabilities
+    assert not can.needs_verification
     assert can.fused_optimizers and can.pinned_memory and can.non_blocking_copies
     backend.set_rng_state(backend.rng_state())
     cuda.set_rng_state.assert_called_once_with(cuda.get_rng_state.return_value, backend.device)

@@ -63,6 +63,7 @@ def test_it_is_chosen_automatically_and_the_old_switches_work(mac):
     os.environ.pop("PYTORCH_ENABLE_MPS_FALLBACK", None)
     runtime = Runtime()
     can = runtime.backend.capabilities
+    assert can.needs_verification
     assert (runtime.backend.name, os.environ["PYTORCH_ENABLE_MPS_FALLBACK"]) == ("mps", "1")
     assert "too late" in runtime.plan["PYTORCH_ENABLE_MPS_FALLBACK"].reason
     assert not (can.pinned_memory or can.non_blocking_copies or can.fused_optimizers or can.float64)
@@ -104,7 +105,7 @@ def test_training_buckets_lengths_and_clears_caches_under_pressure(mac):
     rows, model, expected, lengths = CLASSIFY.rows(12, longest=40), CLASSIFY.model("bert"), CLASSIFY.model("bert"), []
     model.classifier.weight.data = model.classifier.weight.data.t().contiguous().t()
     model.bert.embeddings.word_embeddings.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape[1]))
-    build(model, plain(), rows).train()
+    build(model, plain(), rows, runtime=Runtime(verify=False)).train()
     oracle.train(expected, rows, 4)
     oracle.assert_same_weights(model, expected)
     assert [length % 16 for length in lengths[-3:]] == [0, 0, 0]

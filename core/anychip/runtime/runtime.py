@@ -156,8 +156,8 @@ class Runtime:
         If the norm is not finite, the weights do not move; nor does the schedule, unless the device is lazy.
         """
         updater = self._updater(optimizer)
-        self._first_calls.verify(optimizer)
         norm = updater.finish_gradients(updater.optimized(), max_grad_norm)
+        self._first_calls.verify(optimizer)
         verdict = updater.judge(norm)
         updater.step(verdict)
         if not verdict.goes_ahead and self._parts.loss_scale is None:

@@ -97,7 +97,7 @@ def _remedy(finding: Finding) -> str:
 class FirstCalls:
     """Keeps what a hand-written loop first gives each model, for a check just before the first update.
 
-    Any earlier, the check would run inside the loop's autocast, or disturb a graph that is still to be used.
+    Any earlier, the check would run inside the loop's autocast, or disturb gradients that are not finished.
     """
 
     def __init__(self, parts: Parts) -> None:

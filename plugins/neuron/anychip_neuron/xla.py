@@ -72,7 +72,8 @@ class XlaBackend(Backend):
         return int(samples[0]) if samples else 0
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        return any(text in str(error) for text in ("RESOURCE_EXHAUSTED", "Not enough Neuron memory", *OUT_OF_MEMORY))
+        texts = ("RESOURCE_EXHAUSTED", "Out of memory allocating", "Not enough Neuron memory", *OUT_OF_MEMORY)
+        return any(text in str(error) for text in texts)
 
     def seed(self, seed: int) -> None:
         torch_xla.manual_seed(seed)
