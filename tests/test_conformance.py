@@ -44,10 +44,14 @@ def results(tmp_path_factory):
     """All backends share the launches."""
     folder, found = tmp_path_factory.mktemp("kit"), defaultdict(list)
     install(folder, "wrong", LAZY_PLUGIN.format(names=[*WRONG, "no-driver"]))
-    work = {"cpu": selected(None), "no-driver": selected(None)}
+    work = {name: selected(None) for name in ("cpu", "generated", "no-driver")}
     work.update({name: selected([check]) for name, (check, *_) in WRONG.items()})
     with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        assert main(["new-plugin", "generated"]) == 0
+        install(folder, "generated", "raise ImportError('the generated package comes first on the path')")
         patch.syspath_prepend(folder)
+        patch.syspath_prepend(folder / "anychip-generated")
         patch.setenv("ANYCHIP_ZERO_1", "1")  # The kit must not take this for its own setting.
         registry._registry.cache_clear()
         for backend, result in run_checks(work, 2, 300):
@@ -61,6 +65,11 @@ def test_the_cpu_backend_conforms(results):
     ]
     assert [result.case for result in results["cpu"] if result.check == "precision"] == ["bf16", "fp16"]
     assert list(dict.fromkeys(result.check for result in results["cpu"])) == list(CHECKS)
+
+
+def test_a_plugin_conforms_as_it_is_generated(results):
+    others = {result.check: result.detail for result in results["generated"] if result.status != "passed"}
+    assert others == dict.fromkeys(["fast-copies", "fused-optimizer", "precision", "fully-shard"], "not declared")
 
 
 @pytest.mark.parametrize("name", WRONG)

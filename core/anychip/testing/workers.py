@@ -16,6 +16,11 @@ from typing import IO, Any, Literal
 
 #: How long the other processes get, once one has failed and may have left them waiting.
 _GRACE_SECONDS = 15.0
+# `python -m` would let a file in the working folder take the place of an installed module.
+_RUN_WORKER = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module('anychip.testing.worker', run_name='__main__', alter_sys=True)"
+)
 _LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_")
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -91,7 +96,7 @@ class Workers:
         for rank, environment in enumerate(_environments(self.size)):
             with self._log(rank).open("w") as log:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", "anychip.testing.worker"],
+                    [sys.executable, "-c", _RUN_WORKER],
                     env=environment,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
@@ -130,7 +135,7 @@ def _environments(size: int) -> list[dict[str, str]]:
         for name, value in os.environ.items()
         if name not in _LAUNCHER_VARIABLES and not name.startswith(_LAUNCHER_PREFIXES)
     }
-    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    inherited["PYTHONPATH"] = os.pathsep.join(entry or str(Path.cwd()) for entry in sys.path)
     if size == 1:
         return [inherited]
     with socket.socket() as listener:
