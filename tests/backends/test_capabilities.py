@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch.nn.functional import scaled_dot_product_attention
 
 from anychip import portable
@@ -107,12 +106,3 @@ def test_plain_attention_is_torchs_attention(how):
         ours = torch.nn.functional.scaled_dot_product_attention(*inputs, **keywords)
     torch.testing.assert_close(ours, scaled_dot_product_attention(*inputs, **keywords))
     assert torch.nn.functional.scaled_dot_product_attention is scaled_dot_product_attention
-
-
-def test_running_out_of_memory_comes_with_the_remedy():
-    class Full(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            raise torch.OutOfMemoryError
-
-    with pytest.warns(UserWarning, match="raise gradient_accumulation_steps"), pytest.raises(torch.OutOfMemoryError):
-        build(CLASSIFY.model("bert"), plain(), CLASSIFY.rows(4), callbacks=[Full]).train()

@@ -52,7 +52,7 @@ def blank(like: torch.Tensor, shape: Sequence[int], trial: bool) -> torch.Tensor
 class BodySpeedup(Speedup, ABC):
     def __init__(self, model: nn.Module) -> None:
         self.owners = {body_of(owner): owner for owner in pretrained_models(model)}
-        self._first = {body: next(iter(inspect.signature(body.forward).parameters), None) for body in self.owners}
+        self._first = {body: next(iter(inspect.signature(body.forward).parameters), "") for body in self.owners}
         self._idle: str | None = None
 
     @abstractmethod
@@ -76,7 +76,7 @@ class BodySpeedup(Speedup, ABC):
         others = inputs.keys() - {*_ALONG_TOKENS, *_HARMLESS}
         wants = [name for name in ("output_attentions", "output_hidden_states") if getattr(body.config, name, False)]
         if len(args) > 1 or others or wants or keywords.get("return_dict") is False:
-            self._idle = f"the model's body is given {', '.join(sorted(map(str, others)) or wants) or 'other inputs'}"
+            self._idle = f"the model's body is given {', '.join(sorted(others) or wants) or 'other inputs'}"
         elif (lengths := _lengths(inputs, how)) is None:
             self._idle = "the inputs are not rows of tokens with ordinary padding on the right"
         else:
@@ -85,7 +85,7 @@ class BodySpeedup(Speedup, ABC):
         return forward(*args, **keywords)
 
 
-def _lengths(inputs: dict[Any, Any], how: Pass) -> list[int] | None:
+def _lengths(inputs: dict[str, Any], how: Pass) -> list[int] | None:
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if ids is None or ids.ndim != 2 or any(inputs[name].shape != ids.shape for name in _ALONG_TOKENS if name in inputs):
         return None

@@ -1,6 +1,6 @@
 """Computes a language model's head and loss only where there is a label, and some positions at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -46,6 +46,9 @@ class _HeadAndLoss(torch.autograd.Function):
         gradients, context.gradients = context.gradients, None
         unscaled = factor.is_cpu and factor == 1
         return *(each if each is None or unscaled else each.mul_(factor) for each in gradients), None, None, None
+
+
+_head_and_loss: Callable[..., Tensor] = _HeadAndLoss.apply
 
 
 class CausalHead(Speedup):
@@ -98,7 +101,7 @@ class CausalHead(Speedup):
         divisor = len(places) if num_items_in_batch is None else num_items_in_batch
         head = (self._head.weight, self._head.bias)
         weight, bias = (each if each is None or torch.is_grad_enabled() else each.detach() for each in head)
-        return torch.as_tensor(_HeadAndLoss.apply(hidden, weight, bias, wanted.flatten()[places], divisor, self._chunk))
+        return _head_and_loss(hidden, weight, bias, wanted.flatten()[places], divisor, self._chunk)
 
 
 class MaskedHead(Speedup):

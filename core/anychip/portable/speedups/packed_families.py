@@ -30,7 +30,7 @@ def _rate(dropout: Any) -> float:
 
 
 def _heads(projected: Tensor, size: int) -> Tensor:
-    return projected.unflatten(-1, (-1, size))
+    return torch.unflatten(projected, -1, (-1, size))
 
 
 def _encoder_embed(body: Any, inputs: dict[str, Tensor], packed: Packed) -> tuple[Tensor, None]:
