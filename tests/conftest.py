@@ -34,3 +34,9 @@ def isolated(monkeypatch, tmp_path):
     yield
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def without_speedups(isolated):
+    """For comparing weights bit by bit with another library's."""
+    os.environ["ANYCHIP_SPEEDUPS"] = "0"

@@ -4,9 +4,12 @@ import ast
 import inspect
 import re
 
+import torch
 import transformers
+from accelerate.state import AcceleratorState, PartialState
 
 import anychip
+from anychip.contracts import Processes
 from anychip.trainer import upstream
 from support import ROOT
 from support.tasks import CLASSIFY
@@ -22,12 +25,14 @@ SIGNATURES = {
     "_get_output_dir": ["trial"],
     "_get_train_sampler": ["train_dataset"],
     "_inner_training_loop": ["batch_size", "args", "resume_from_checkpoint", "trial", "ignore_keys_for_eval"],
+    "_load_best_model": [],
     "_load_callback_state": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_move_model_to_device": ["model", "device"],
     "_prepare_input": ["data"],
     "_prepare_inputs": ["inputs"],
     "_push_from_checkpoint": ["checkpoint_folder"],
+    "_report_to_hp_search": ["trial", "step", "metrics"],
     "_save": ["output_dir", "state_dict"],
     "_save_checkpoint": ["model", "trial"],
 }
@@ -57,6 +62,19 @@ def test_one_module_touches_them_and_this_test_knows_them_all():
     ours = vars(anychip.Trainer).keys() | vars(build(CLASSIFY.model("bert"), plain())).keys()
     assert private_names(ROOT / "core/anychip/trainer/trainer.py") & ours & stock == set()
     assert issubclass(anychip.Trainer, upstream.StockTrainer)
+
+
+def test_the_parameters_that_old_overrides_lack_are_where_we_think():
+    for name, (place, parameter) in upstream.GROWN_SIGNATURES.items():
+        assert list(inspect.signature(getattr(transformers.Trainer, name)).parameters)[place:] == [parameter], name
+
+
+def test_accelerates_state_is_filled_as_accelerate_fills_it():
+    PartialState._reset_state()
+    theirs = dict(vars(PartialState(cpu=True)))
+    upstream.tell_accelerate(Processes(), torch.device("cpu"))
+    assert vars(PartialState()) == theirs
+    assert AcceleratorState().deepspeed_plugin is None
 
 
 def test_memory_metrics_are_reported():

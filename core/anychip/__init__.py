@@ -10,7 +10,7 @@ from anychip.hookspecs import hookimpl
 
 if TYPE_CHECKING:
     from anychip.runtime import Runtime, active_backend
-    from anychip.trainer import Trainer, TrainingArguments
+    from anychip.trainer import Trainer, TrainingArguments, adapt
 
 __all__ = [
     "AnychipError",
@@ -18,6 +18,7 @@ __all__ = [
     "Trainer",
     "TrainingArguments",
     "active_backend",
+    "adapt",
     "backends",
     "hookimpl",
     "register",
@@ -28,6 +29,7 @@ _NEEDS_TORCH = {
     "active_backend": "anychip.runtime",
     "Trainer": "anychip.trainer",
     "TrainingArguments": "anychip.trainer",
+    "adapt": "anychip.trainer",
 }
 
 

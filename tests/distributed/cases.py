@@ -3,6 +3,7 @@
 from functools import partial
 from importlib import import_module
 
+_MODULES = ("communication", "layouts", "data", "refusals", "faults", "speedups", "verification", "extensions", "xla")
 _CASES = []
 
 
@@ -18,7 +19,9 @@ def case(*sizes, **variants):
 
 
 def cases_for(size):
-    """`size` is a number of processes on the CPU, or "xla" for two on XLA's CPU device."""
-    for module in ("communication", "layouts", "data", "refusals", "faults", "speedups", "verification", "xla"):
+    """`size` is a number of processes on the CPU, "xla" for two on XLA's CPU device, or "ecosystem"."""
+    if size == "ecosystem":
+        import_module("distributed.ecosystem")
+    for module in _MODULES:
         import_module(f"distributed.{module}")
     return {name: function for sizes, name, function in _CASES if size in sizes}

@@ -12,13 +12,14 @@ import anychip
 from distributed.cases import cases_for
 
 
-def main(folder, wanted=""):
+def main(folder, wanted="", kind=""):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "The loss is taken")
     # A short timeout, so that a case which leaves a process waiting fails instead of hanging the tests.
     anychip.TrainingArguments(ddp_timeout=90).device  # noqa: B018
     collectives, faults = anychip.Runtime().collectives, {}
-    for name, case in cases_for("xla" if anychip.active_backend().name == "xla" else collectives.size).items():
+    kind = kind or ("xla" if anychip.active_backend().name == "xla" else collectives.size)
+    for name, case in cases_for(kind).items():
         if not re.search(wanted, name):
             continue
         Path(folder, name).mkdir(exist_ok=True)

@@ -15,21 +15,31 @@ from anychip.errors import AnychipError, SettingError, describe
 
 # For each argument that the loop cannot honour: the values at which it asks for nothing, and the alternative.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "dataloader_in_order": ((True,), "It would change which rows share a step. Leave it on."),
-    "jit_mode_eval": ((False,), "Leave it off."),
+    "jit_mode_eval": ((False,), "It traces the model for one device. Use torch_compile=True."),
+    "mp_parameters": (("",), "It is for SageMaker's model parallel. Use tensor_parallel_size or fully_shard=True."),
     "past_index": ((-1,), "Carry the state in your own compute_loss."),
     "pipeline_parallel_size": ((1,), "Use tensor_parallel_size or fully_shard=True."),
-    "train_sampling_strategy": (
-        ("random", "sequential", "group_by_length"),
-        "Use 'random', 'sequential' or 'group_by_length'.",
-    ),
-    "use_legacy_prediction_loop": ((False,), "Leave it off."),
+    "tpu_metrics_debug": ((False,), "Read `compilations` in the logs, or print the device's report in a callback."),
+    "tpu_num_cores": ((), "Start the processes with `torchrun --nproc-per-node`."),
+    "use_ipex": ((False,), "Its optimisations are part of torch now. Use torch_compile=True."),
+    "use_legacy_prediction_loop": ((False,), "Leave it off: the one evaluation loop gives the same outputs."),
 }
+REFUSED = {name: remedy for name, (_, remedy) in _REFUSED.items()}
+_IN_BACKWARD = "It changes weights during backward, before a step is whole. Use {}, with zero_1=True to save memory."
+#: For arguments that are otherwise honoured: the ending of each value that is not, and the alternative.
+REFUSED_VALUES = {
+    ("debug", "tpu_metrics_debug"): REFUSED["tpu_metrics_debug"],
+    ("optim", "lomo"): _IN_BACKWARD.format("'sgd' or 'adafactor'"),
+    ("optim", "_layerwise"): _IN_BACKWARD.format("the same name without '_layerwise'"),
+}
+_SAMPLING = ("random", "sequential", "group_by_length", "batch_rebalance")
+# optimum-neuron has these two with our meaning.
+_SHARED_KEYWORDS = ("zero_1", "tensor_parallel_size")
 
 
 def argument_choices(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> Choices:
     _refuse_unsupported(args)
-    choices = keyword_choices({name: _own_field(args, name) for name in KEYWORDS}, "the argument {}".format)
+    choices = keyword_choices({name: our_keyword(args, name) for name in KEYWORDS}, "the argument {}".format)
 
     def choose(argument: str, **values: Any) -> None:
         choices.choose(f"the argument {argument}", values)
@@ -63,11 +73,11 @@ def _meaning(vendor: ArgumentSpec, value: Any) -> dict[str, Any]:
         ) from error
 
 
-def _own_field(args: Any, name: str) -> Any:
-    # A user's field on plain arguments may share a name with ours and mean something else.
-    ours = getattr(args, "_has_runtime_keywords", False) or name not in ("verify", "backend", "precision")
-    value = getattr(args, name, None)
-    return value if ours or name not in getattr(args, "__dataclass_fields__", ()) else None
+def our_keyword(args: Any, name: str) -> Any:
+    """Its value, unless a class that knows nothing of anychip declares the name, and so means something else by it."""
+    strangers = (cls for cls in type(args).__mro__ if not hasattr(cls, "_has_runtime_keywords"))
+    theirs = any(hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ()) for cls in strangers)
+    return None if theirs and name not in _SHARED_KEYWORDS else getattr(args, name, None)
 
 
 def _existing_sharding(args: Any) -> dict[str, dict[str, Any]]:
@@ -100,3 +110,9 @@ def _refuse_unsupported(args: Any) -> None:
         value = getattr(args, name, None)
         if value is not None and value not in harmless:
             raise refuse(f"{name}={value!r}", remedy)
+    for (name, ending), remedy in REFUSED_VALUES.items():
+        for word in words(getattr(args, name, None)):
+            if word.endswith(ending):
+                raise refuse(f"{name}={word!r}", remedy)
+    if (strategy := getattr(args, "train_sampling_strategy", None)) not in (None, *_SAMPLING):
+        raise SettingError(f"train_sampling_strategy is {strategy!r}. Give one of {', '.join(_SAMPLING)}.")

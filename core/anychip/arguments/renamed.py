@@ -1,17 +1,19 @@
-"""Keywords that transformers has removed, translated into those that the installed release has."""
+"""Keywords of other releases of transformers, translated into those that the installed release has."""
 
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from anychip.errors import SettingError
 
-#: Where an arguments object remembers each old keyword's value when it was translated, and what became of it.
+#: Where an arguments object remembers each such keyword's value when it was translated, and what became of it.
 RECORD = "_anychip_translations"
 
 _UPSTREAM = {field.name: field for field in dataclasses.fields(transformers.TrainingArguments)}
@@ -20,89 +22,129 @@ _STEPS_MAY_BE_RATIO = int(transformers.__version__.split(".")[0]) >= 5
 
 
 @dataclass(frozen=True)
-class Removed:
+class Keyword:
     type: type
-    #: The fields that the value sets, or a sentence on why none is needed.
-    meaning: Callable[[Any], Mapping[str, Any] | str]
+    #: What becomes of it.
+    outcome: str
+    #: From its value and the arguments, the fields that it sets.
+    successors: Callable[[Any, Any], Mapping[str, Any]] = lambda value, args: {}
 
 
-def _default(name: str) -> Any:
+def default_of(name: str) -> Any:
     field = _UPSTREAM[name]
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _becomes(successor: str, kind: type) -> Removed:
-    return Removed(kind, lambda value: {successor: value})
+def _sets(successor: str, kind: type, convert: Callable[[Any, Any], Any] = lambda value, args: value) -> Keyword:
+    return Keyword(kind, f"translated to {successor}", lambda value, args: {successor: convert(value, args)})
 
 
-def _switches(successor: str, setting: object) -> Removed:
-    return Removed(bool, lambda on: {successor: setting if on else _default(successor)})
+def _switches(successor: str, setting: object) -> Keyword:
+    return _sets(successor, bool, lambda on, _: setting if on else default_of(successor))
 
 
-def _unneeded(kind: type, why: str) -> Removed:
-    return Removed(kind, lambda _: why)
-
-
-def _warmup(ratio: float) -> Mapping[str, Any]:
+def _warmup(ratio: float, _: Any) -> float:
     if not 0 <= ratio <= 1:
         raise SettingError(f"warmup_ratio is {ratio}. Give a share of the run between 0 and 1.")
     # warmup_steps=1.0 would be a single step.
-    return {"warmup_steps": min(ratio, math.nextafter(1, 0))}
+    return min(ratio, math.nextafter(1, 0))
+
+
+def _repository(_: str, args: Any) -> str:
+    name = getattr(args, "push_to_hub_model_id", None) or Path(args.output_dir or "trainer_output").name
+    return "/".join(filter(None, (getattr(args, "push_to_hub_organization", None), name)))
+
+
+def _ray_scope(scope: str, _: Any) -> Mapping[str, Any]:
+    os.environ["RAY_SCOPE"] = scope
+    return {}
 
 
 _AUTOCAST = "not needed: the backend supplies mixed precision"
-_EVER_REMOVED = {
-    "evaluation_strategy": _becomes("eval_strategy", str),
-    "warmup_ratio": Removed(float, _warmup),
-    "per_gpu_train_batch_size": _becomes("per_device_train_batch_size", int),
-    "per_gpu_eval_batch_size": _becomes("per_device_eval_batch_size", int),
-    "push_to_hub_token": _becomes("hub_token", str),
-    "push_to_hub_model_id": _becomes("hub_model_id", str),
-    "torchdynamo": _becomes("torch_compile_backend", str),
+_BLOCKS = "not needed: full sharding cuts each of the model's blocks"
+_ONLY_OFF = "accepted only where it asks for nothing"
+#: Keywords that some supported release no longer has.
+OLDER = {
+    "evaluation_strategy": _sets("eval_strategy", str),
+    "warmup_ratio": _sets("warmup_steps", float, _warmup),
+    "per_gpu_train_batch_size": _sets("per_device_train_batch_size", int),
+    "per_gpu_eval_batch_size": _sets("per_device_eval_batch_size", int),
+    "push_to_hub_token": _sets("hub_token", str),
+    "push_to_hub_model_id": _sets("hub_model_id", str, _repository),
+    "push_to_hub_organization": _sets("hub_model_id", str, _repository),
+    "torchdynamo": _sets("torch_compile_backend", str),
+    "xpu_backend": _sets("ddp_backend", str),
     "group_by_length": _switches("train_sampling_strategy", "group_by_length"),
     "adafactor": _switches("optim", "adafactor"),
     "include_inputs_for_metrics": _switches("include_for_metrics", ["inputs"]),
     "include_tokens_per_second": _switches("include_num_input_tokens_seen", "all"),
-    "half_precision_backend": _unneeded(str, _AUTOCAST),
-    "fp16_backend": _unneeded(str, _AUTOCAST),
-    "fp16_opt_level": _unneeded(str, _AUTOCAST),
-    "save_safetensors": _unneeded(bool, "not needed: weights are always saved as safetensors"),
-    "overwrite_output_dir": _unneeded(bool, "read as leave to replace another run's checkpoints"),
-    "logging_dir": _unneeded(str, "given to TensorBoard"),
-    "sharded_ddp": _unneeded(str, "read as zero_1 or fully_shard"),
+    "ray_scope": Keyword(str, "given to Ray Tune", _ray_scope),
+    "half_precision_backend": Keyword(str, _AUTOCAST),
+    "fp16_backend": Keyword(str, _AUTOCAST),
+    "fp16_opt_level": Keyword(str, _AUTOCAST),
+    "fsdp_min_num_params": Keyword(int, _BLOCKS),
+    "fsdp_transformer_layer_cls_to_wrap": Keyword(str, _BLOCKS),
+    "save_safetensors": Keyword(bool, "not needed on transformers 5, which always writes safetensors"),
+    "overwrite_output_dir": Keyword(bool, "read as leave to replace another run's checkpoints"),
+    "logging_dir": Keyword(str, "given to TensorBoard"),
+    "sharded_ddp": Keyword(str, "read as zero_1 or fully_shard"),
+    "dispatch_batches": Keyword(bool, "read as that of accelerator_config"),
+    "split_batches": Keyword(bool, "read as that of accelerator_config"),
+    "jit_mode_eval": Keyword(bool, _ONLY_OFF),
+    "mp_parameters": Keyword(str, _ONLY_OFF),
+    "past_index": Keyword(int, _ONLY_OFF),
+    "tpu_metrics_debug": Keyword(bool, _ONLY_OFF),
+    "tpu_num_cores": Keyword(int, _ONLY_OFF),
+    "use_ipex": Keyword(bool, _ONLY_OFF),
+    "use_legacy_prediction_loop": Keyword(bool, _ONLY_OFF),
 }
+_READ = "read by anychip itself"
+# Keywords that some supported release does not have yet.
+_NEWER = {
+    "activation_checkpointing": _sets("gradient_checkpointing", bool),
+    "activation_checkpointing_kwargs": _sets("gradient_checkpointing_kwargs", dict),
+    "train_sampling_strategy": Keyword(str, _READ),
+    "dataloader_in_order": Keyword(bool, _READ),
+    "ddp_static_graph": Keyword(bool, _READ),
+    "enable_jit_checkpoint": Keyword(bool, _READ),
+}
+#: Those that the installed release lacks, or keeps only in name.
 REMOVED = {
-    name: removed
-    for name, removed in _EVER_REMOVED.items()
+    name: keyword
+    for name, keyword in {**OLDER, **_NEWER}.items()
     if name not in _UPSTREAM or (name == "warmup_ratio" and _STEPS_MAY_BE_RATIO)
 }
 
 
 def translate(args: Any) -> dict[str, tuple[Any, str]]:
-    """Apply the old keywords that were given or have changed. Returns each one's value and what became of it."""
-    record: dict[str, tuple[Any, str]] = dict(vars(args).get(RECORD, {}))
-    for name, removed in REMOVED.items():
+    """Apply the keywords that were given or have changed. Returns each one's value and what became of it."""
+    record: dict[str, tuple[Any, str]] = dict(vars(args).get(RECORD) or {})
+    for name, keyword in REMOVED.items():
         value = getattr(args, name, None)
         if value is None or (name in record and record[name][0] == value):
             continue
-        meaning = removed.meaning(value)
-        outcome = meaning if isinstance(meaning, str) else _set_successors(args, name, meaning, name in record)
-        record[name] = (value, outcome)
-        shown = "..." if name.endswith("token") else repr(value)
-        warnings.warn(f"transformers has removed {name}={shown}; it is {outcome}.", stacklevel=2)
+        overruling = _set_successors(args, name, keyword.successors(value, args), name in record)
+        record[name] = (value, f"overruled by {overruling}, which is set too" if overruling else keyword.outcome)
+        if name in OLDER:
+            shown = "..." if name.endswith("token") else repr(value)
+            warnings.warn(f"transformers has removed {name}={shown}; it is {record[name][1]}.", stacklevel=2)
     if not _STEPS_MAY_BE_RATIO and isinstance(args.warmup_steps, float):
         args.warmup_ratio = args.warmup_steps if 0 < args.warmup_steps < 1 else args.warmup_ratio
         args.warmup_steps = int(args.warmup_steps)
+    # transformers 4.57 has this one, and reads it only in the loop that we replace.
+    if getattr(args, "include_tokens_per_second", None) and args.include_num_input_tokens_seen in ("no", False):
+        args.include_num_input_tokens_seen = "all"
     vars(args)[RECORD] = record
     return {name: entry for name, entry in record.items() if not name.endswith("token")}
 
 
-def _set_successors(args: Any, name: str, successors: Mapping[str, Any], replace: bool) -> str:
+def _set_successors(args: Any, name: str, successors: Mapping[str, Any], replace: bool) -> str | None:
+    """Gives the name of a successor that has a value of its own, and so wins."""
     for successor, value in successors.items():
         current = getattr(args, successor)
         # A fraction in warmup_steps is an earlier ratio.
-        untouched = not current or current == _default(successor) or (name == "warmup_ratio" and current < 1)
+        untouched = not current or current == default_of(successor) or (name == "warmup_ratio" and current < 1)
         if not (untouched or replace or current == value):
-            return f"overruled by {successor}, which is set too"
+            return successor
         setattr(args, successor, value)
-    return f"translated to {', '.join(successors)}"
+    return None

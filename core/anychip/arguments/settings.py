@@ -7,6 +7,7 @@ import torch
 
 from anychip.arguments.choices import Choices
 from anychip.arguments.deepspeed import check_agreement
+from anychip.arguments.reading import our_keyword
 from anychip.contracts import DataParallelOptions
 from anychip.errors import SettingError
 
@@ -29,7 +30,10 @@ class Settings:
     count_tokens: str
     auto_find_batch_size: bool
     max_nonfinite_steps: int
+    #: Whether a loss that is not finite is kept out of the logs.
+    filter_losses: bool
     # Data
+    sampling: str
     seed: int
     data_seed: int | None
     seedable_sampler: bool
@@ -43,6 +47,8 @@ class Settings:
     include_for_metrics: tuple[str, ...]
     batch_eval_metrics: bool
     concatenate_batches: bool
+    #: Whether a list among the outputs holds one object for each row.
+    gather_objects: bool
     # Output
     resume_from_checkpoint: Any
     saves: bool
@@ -67,9 +73,9 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
     if accumulation == 1:
         accumulation = (loading.gradient_accumulation_kwargs or {}).get("num_steps", 1)
     effective = None
-    if getattr(args, "effective_batch_size", None) is not None:
+    if our_keyword(args, "effective_batch_size") is not None:
         effective = _positive(args, "effective_batch_size")
-    elif loading.split_batches:
+    elif loading.split_batches or getattr(args, "split_batches", None):
         effective = piece_rows * accumulation
     if args.max_steps <= 0 and args.num_train_epochs < 0:
         raise SettingError(f"num_train_epochs is {args.num_train_epochs}. Give 0 or more, or set max_steps.")
@@ -80,6 +86,7 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
 
     checkpointing = getattr(args, "gradient_checkpointing", False) or chosen("activation_checkpointing")
     compile_options = {"backend": args.torch_compile_backend or "inductor", "mode": args.torch_compile_mode}
+    dispatch = getattr(args, "dispatch_batches", None)
     tokens = args.include_num_input_tokens_seen
     return Settings(
         piece_rows=piece_rows,
@@ -99,10 +106,12 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         count_tokens={True: "all", False: "no"}.get(tokens, tokens),
         auto_find_batch_size=args.auto_find_batch_size,
         max_nonfinite_steps=_positive(args, "max_nonfinite_steps") if hasattr(args, "max_nonfinite_steps") else 10,
+        filter_losses=args.logging_nan_inf_filter,
+        sampling=getattr(args, "train_sampling_strategy", None) or "random",
         seed=args.seed,
         data_seed=args.data_seed,
         seedable_sampler=loading.use_seedable_sampler,
-        dispatch_batches=loading.dispatch_batches,
+        dispatch_batches=loading.dispatch_batches if dispatch is None else dispatch,
         ignore_data_skip=args.ignore_data_skip,
         evaluates=args.eval_strategy != "no" or args.eval_on_start,
         eval_on_start=args.eval_on_start,
@@ -111,6 +120,7 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
         include_for_metrics=tuple(args.include_for_metrics),
         batch_eval_metrics=args.batch_eval_metrics,
         concatenate_batches=args.eval_do_concat_batches,
+        gather_objects=args.eval_use_gather_object,
         resume_from_checkpoint=args.resume_from_checkpoint,
         saves=args.save_strategy != "no",
         overwrite=bool(getattr(args, "overwrite_output_dir", False)),
@@ -147,5 +157,6 @@ _LOCAL = (
 def training_values(args: Any) -> dict[str, Any]:
     """The arguments that define the training, on which all processes must agree. A user's own are left out."""
     stock = next(cls for cls in type(args).__mro__ if cls.__module__ == "transformers.training_args")
-    names = {*stock.__dataclass_fields__, "effective_batch_size"} - {*NAMES, *_LOCAL}  # type: ignore[attr-defined]
-    return {name: repr(getattr(args, name, None)) for name in sorted(names) if not name.endswith("_token")}
+    names = {*stock.__dataclass_fields__, "train_sampling_strategy"} - {*NAMES, *_LOCAL}  # type: ignore[attr-defined]
+    values = {name: repr(getattr(args, name, None)) for name in sorted(names) if not name.endswith("_token")}
+    return {**values, "effective_batch_size": repr(our_keyword(args, "effective_batch_size"))}

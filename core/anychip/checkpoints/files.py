@@ -128,7 +128,8 @@ def _load_adapters(model: Any, folder: Path) -> None:
     for adapter in model.peft_config:
         # PEFT puts every adapter but the default one in a folder of its own.
         home = folder / adapter if (folder / adapter).is_dir() else folder
-        set_peft_model_state_dict(model, load(home / "adapter_model.safetensors"), adapter)
+        older = home / "adapter_model.bin"
+        set_peft_model_state_dict(model, load(older if older.exists() else older.with_suffix(".safetensors")), adapter)
 
 
 def _read_weights(folder: Path) -> dict[str, Any]:

@@ -55,3 +55,5 @@ class ArgumentSpec:
     meaning: Callable[[Any], Mapping[str, Any]]
     #: The type of its value, for the command line.
     type: type = bool
+    #: What becomes of it, for the plan, where that is not a plain request.
+    note: str = ""

@@ -24,6 +24,14 @@ class Sample:
     one_row: bool = False
 
 
+class Collated(dict[str, Any]):
+    """A batch that comes with its two pieces, since it cannot be cut by rows."""
+
+    def __init__(self, whole: Batch, pieces: tuple[Batch, Batch]) -> None:
+        super().__init__(whole)
+        self.sample = Sample(whole, pieces)
+
+
 @dataclass(frozen=True)
 class LabelRules:
     """What may safely be written into a sample's labels. On some devices, a label that a loss cannot index with
@@ -59,7 +67,9 @@ def _join(name: str, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 def samples(batch: Any, column: str | None, rules: LabelRules) -> Iterator[Sample]:
     """Samples to try in turn: each closer to the real batch than the one before, and then smaller ones."""
-    if not isinstance(batch, Mapping):
+    if isinstance(batch, Collated):
+        yield batch.sample
+    if isinstance(batch, Collated) or not isinstance(batch, Mapping):
         return
     rows = row_count(batch)
     chosen = _varied_rows(batch, column, rows)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from types import SimpleNamespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +11,11 @@ from accelerate.utils import DataLoaderConfiguration, extract_model_from_paralle
 from torch import nn
 from torch.utils.data import DataLoader
 
-from anychip.batching import leaves, map_tensors
+from anychip.arguments.choices import refuse
+from anychip.batching import StepLayout, leaves, map_tensors
 from anychip.contracts import Reduction
-from anychip.runtime.placed_model import PlacedModel
+from anychip.portable.buckets import in_buckets
+from anychip.runtime.placed_model import PlacedModel, host_state_dict, is_sharded
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 _PROCESS_FACTS = (
     "device",
     "distributed_type",
+    "is_last_process",
     "is_local_main_process",
     "is_main_process",
     "local_main_process_first",
@@ -34,20 +37,39 @@ _PROCESS_FACTS = (
 )
 
 
+class _State:
+    """`accelerator.state`, which repeats the accelerator's facts."""
+
+    deepspeed_plugin = fsdp_plugin = None
+
+    def __init__(self, accelerator: AcceleratorFacade) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (*_PROCESS_FACTS, "mixed_precision", "parallelism_config"):
+            raise AttributeError(f"anychip's stand-in for the Accelerator's state has no {name!r}.")
+        return getattr(self._accelerator, name)
+
+
 class AcceleratorFacade:
     """Gathering and reducing are over the processes that see different rows."""
 
     parallelism_config = None
     even_batches = False
+    #: The runtime scales the loss.
+    scaler = None
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self.dataloader_config = DataLoaderConfiguration(even_batches=False)
-        self.state = SimpleNamespace(deepspeed_plugin=None, fsdp_plugin=None)
+        self.state = _State(self)
         #: Whether the piece in hand is the last of its step.
         self.sync_gradients = True
         self.optimizer_step_was_skipped = False
         self.backward_calls = 0
+        #: Whether the loop has averaged and unscaled the gradients.
+        self.gradients_are_final = False
+        self._divisor = 1
 
     def __getattr__(self, name: str) -> Any:
         if name not in _PROCESS_FACTS:
@@ -58,6 +80,10 @@ class AcceleratorFacade:
     def mixed_precision(self) -> str:
         name = self._session.parts.precision_name
         return "no" if name == "fp32" else name
+
+    @property
+    def gradient_accumulation_steps(self) -> int:
+        return self._session.settings().accumulation
 
     def prepare(self, *objects: Any) -> Any:
         prepared = tuple(self._prepare(thing) for thing in objects)
@@ -77,7 +103,9 @@ class AcceleratorFacade:
         """Places a second model, such as a teacher. The loop wraps the trained one itself."""
         if model is self._session.trainer.model:
             return self._session.placed().model
-        return PlacedModel(self._session.parts, model).model
+        if model not in self._session.other_models:
+            self._session.other_models.append(PlacedModel(self._session.parts, model).model)
+        return model
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
         if model is getattr(self._session.trainer, "model_wrapped", None):
@@ -89,7 +117,66 @@ class AcceleratorFacade:
 
     def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
         self.backward_calls += 1
-        self._session.parts.backward(loss, self._session.parts.share.weight, **keywords)
+        self.gradients_are_final = False
+        self._session.parts.backward(loss, self._session.parts.share.weight / self._divisor, **keywords)
+
+    @contextmanager
+    def dividing_by(self, divisor: int) -> Iterator[None]:
+        """Has `backward` divide the loss, as it did for an earlier `training_step`."""
+        before, self._divisor = self._divisor, divisor
+        try:
+            yield
+        finally:
+            self._divisor = before
+
+    def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
+        """Nothing: the loop is accumulating already, and keeps `sync_gradients` true to that."""
+        return nullcontext()
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """What is not averaged during backward is averaged before the step."""
+        return self._session.placed().no_sync()
+
+    def clip_grad_norm_(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> Any:
+        """Clips the gradients so far, as those of all processes' rows. Returns their norm."""
+        weights, scale = self._averaged(parameters)
+        return nn.utils.clip_grad_norm_(weights, max_norm * scale, norm_type) / scale
+
+    def clip_grad_value_(self, parameters: Iterable[torch.Tensor], clip_value: float) -> None:
+        weights, scale = self._averaged(parameters)
+        nn.utils.clip_grad_value_(weights, clip_value * scale)
+
+    def _averaged(self, parameters: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], float]:
+        """The weights, and the factor that their gradients still carry. A second averaging changes nothing."""
+        parts, weights = self._session.parts, list(parameters)
+        if parts.new_model_parallel:
+            raise refuse("Clipping a sharded model's gradients by hand", "Set max_grad_norm instead.")
+        if self.gradients_are_final:
+            return weights, 1.0
+        if (group := parts.groups.data).size > 1:
+            users = group.sum_numbers([weight.grad is not None for weight in weights])
+            gradients = []
+            for weight in (weight for weight, used in zip(weights, users, strict=True) if used):
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                gradients.append(weight.grad)
+            in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
+        return weights, parts.loss_scale.scale if parts.loss_scale else 1.0
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """The whole weights, on the host. If the model is sharded, every process must call this."""
+        model = self.unwrap_model(model, keep_torch_compile=False)
+        if is_sharded(model):
+            return PlacedModel(self._session.parts, model).whole_state_dict(keep=True)
+        return host_state_dict(model)
+
+    @contextmanager
+    def split_between_processes(self, inputs: Sequence[Any], apply_padding: bool = False) -> Iterator[list[Any]]:
+        """This process's consecutive part of a list, padded with its last item if asked."""
+        group = self._session.parts.groups.data
+        longest = -(-len(inputs) // group.size)
+        layout = StepLayout(step_rows=len(inputs), piece_rows=longest or 1, processes=group.size)
+        part = next(iter(layout.pieces(inputs, group.rank)), [])
+        yield part + list(inputs[-1:]) * (longest - len(part)) * apply_padding
 
     def gather(self, data: Any) -> Any:
         return map_tensors(self._session.parts.groups.data.all_gather, data)
@@ -126,8 +213,13 @@ class AcceleratorFacade:
         if self.is_local_main_process:
             print(*values, **keywords)
 
-    def clear(self) -> None:
-        """Called between the trials of a search. Nothing of a finished one is held here."""
+    def clear(self, *objects: Any) -> list[None]:
+        """Called between the trials of a search, so that a finished one's model can be freed."""
+        if self._session.trainer.model is None:
+            self._session.forget_model()
+        return [None] * len(objects)
+
+    free_memory = clear
 
     def end_training(self) -> None:
         """Called by `Trainer.end`. The process group closes when the process exits."""

@@ -1,6 +1,5 @@
 """Connects training arguments to a runtime, so that whoever reads them reads the truth."""
 
-import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +7,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
 from accelerate.utils import DistributedType
 
 from anychip import discovery
@@ -21,6 +19,9 @@ from anychip.plan import Plan
 from anychip.runtime.parts import Parts
 from anychip.runtime.runtime import Runtime, parts_of, runtime_for
 from anychip.trainer.upstream import bind_device
+
+#: On a class that `adapt` made, the class that it was made from.
+ORIGINAL = "_anychip_original"
 
 
 def vendor_arguments() -> list[ArgumentSpec]:
@@ -58,6 +59,7 @@ class ProcessState:
         self.process_index = processes.rank
         self.local_process_index = processes.local_rank
         self.is_main_process = processes.rank == 0
+        self.is_last_process = processes.rank == processes.size - 1
         self.is_local_main_process = processes.local_rank == 0
         self.use_distributed = processes.size > 1
         # accelerate's name for plain data parallel that implies no vendor's library.
@@ -92,12 +94,17 @@ def bind(args: Any, parts: Parts) -> None:
         args.average_tokens_across_devices = False
 
 
+class _Unsaved(str):
+    """A secret that can be used, and is `None` in a pickle."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 def portable_copy(args: Any) -> Any:
     """The arguments as they are pickled beside a model: without anychip's classes, and without tokens."""
-    plain = copy.copy(args)
-    if type(args).__module__.startswith("anychip."):
-        plain.__class__ = transformers.TrainingArguments
-    plain.hub_token = plain.push_to_hub_token = None
+    plain: Any = object.__new__(next(cls for cls in type(args).__mro__ if not cls.__module__.startswith("anychip.")))
+    vars(plain).update(vars(args), hub_token=args.hub_token and _Unsaved(args.hub_token), push_to_hub_token=None)
     vars(plain).pop(RECORD, None)
     return plain
 
@@ -105,9 +112,11 @@ def portable_copy(args: Any) -> Any:
 @contextmanager
 def replaced(target: Any, **values: Any) -> Iterator[None]:
     """Set attributes for a while."""
-    before = {name: getattr(target, name) for name in values}
+    before = {name: vars(target)[name] for name in values if name in vars(target)}
     vars(target).update(values)
     try:
         yield
     finally:
+        for name in values:
+            vars(target).pop(name, None)
         vars(target).update(before)

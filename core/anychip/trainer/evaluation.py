@@ -132,7 +132,7 @@ class EvaluationLoop:
         results = [each for theirs in group.all_gather_object(own if step.pieces else []) for each in theirs]
         self._rows += step.rows
         self._losses += [each.loss for each in results if each.loss is not None]
-        return _joined([each.outputs for each in results])
+        return _joined([each.outputs for each in results], self._settings.gather_objects)
 
     def _predict_within_limit(self, batch: Any, rows: int) -> list[Result]:
         limit, backend = self._limit, self._parts.backend
@@ -172,9 +172,9 @@ class EvaluationLoop:
 
     def _arrays(self) -> dict[str, Any]:
         if self._settings.concatenate_batches:
-            return {name: nested_numpify(value) for name, value in _joined(self._outputs).items()}
+            return map_tensors(nested_numpify, _joined(self._outputs, self._settings.gather_objects))  # type: ignore[no-any-return]
         names = self._outputs[0] if self._outputs else ()
-        return {name: [nested_numpify(outputs[name]) for outputs in self._outputs] for name in names}
+        return {name: [map_tensors(nested_numpify, outputs[name]) for outputs in self._outputs] for name in names}
 
     def _metrics(self, outputs: dict[str, Any], **keywords: bool) -> dict[str, Any]:
         compute = self._trainer.compute_metrics
@@ -214,8 +214,12 @@ def _marking_last(steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
         yield step, upcoming is None
 
 
-def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
+def _joined(outputs: list[dict[str, Any]], lists_hold_rows: bool = False) -> dict[str, Any]:
     """Joins in pairs: appending each batch to all before it would copy the first ones again and again."""
+    if lists_hold_rows and outputs:
+        lists = [name for name, value in outputs[0].items() if isinstance(value, list)]
+        others = _joined([{name: each[name] for name in each if name not in lists} for each in outputs])
+        return {**others, **{name: [row for each in outputs for row in each[name]] for name in lists}}
     while len(outputs) > 1:
         outputs = [
             nested_concat(pair[0], pair[1], IGNORED) if len(pair) == 2 else pair[0] for pair in chunks(outputs, 2)

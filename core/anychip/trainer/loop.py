@@ -91,7 +91,9 @@ class TrainingLoop:
         private.add_memory_metrics(metrics)
         trainer.log(metrics)
         if self._settings.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
-            private.load_weights(open_checkpoint(self._session.parts, Path(trainer.state.best_model_checkpoint)).folder)
+            private.load_best_model(
+                open_checkpoint(self._session.parts, Path(trainer.state.best_model_checkpoint)).folder
+            )
         self._session.notify("on_train_end")
         private.finish_pushing()
         return TrainOutput(trainer.state.global_step, self._tally.mean_loss, metrics)

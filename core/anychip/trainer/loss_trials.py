@@ -60,6 +60,7 @@ def weighting_for(session: Session, batches: list[Any], *, training: bool) -> We
     everyone = session.parts.groups.data.all_gather_object(pooled(batches))
     if (batch := pooled([theirs for theirs in everyone if theirs is not None])) is None:
         return None
+    batch = session.collated_again(batches, training=training) or batch
     classes = getattr(getattr(session.trainer.model, "config", None), "num_labels", 0)
     classifies = session.has_stock_model() and type(session.base_model()).__name__.endswith("Classification")
     rules = LabelRules(session.has_stock_model(), classes if classifies else 0)
@@ -106,7 +107,8 @@ class _Listening(TorchDispatchMode):
 
 def loss_communicates(session: Session, batch: Any, *, training: bool) -> bool:
     """Whether a pass waits for the other processes, as one that gathers negatives or metrics does."""
-    sample = next(samples(any_batch([batch], session.parts.groups.data), None, LabelRules()), None)
+    shared = session.collated_again([batch], training=training) or any_batch([batch], session.parts.groups.data)
+    sample = next(samples(shared, None, LabelRules()), None)
     listening = _Listening()  # type: ignore[no-untyped-call]
     with undisturbed(session, session.trainer.model, training), listening, suppress(Exception):
         Subject(session, session.trainer.model, training).measure(sample.pieces[0] if sample else batch)
@@ -131,7 +133,7 @@ def _try(session: Session, training: bool, attempt: Callable[[Subject], T], pass
 
 @contextmanager
 def undisturbed(session: Session, model: nn.Module, training: bool) -> Iterator[None]:
-    with repeatable(model, session.parts.backend), session.parts.full_precision():
+    with repeatable(model, session.parts.backend), session.parts.full_precision(), session.on_trial():
         model.train(training)
         yield
     model.zero_grad()

@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 from transformers import TrainerState
-from transformers.integrations import TensorBoardCallback  # type: ignore[attr-defined]
 
 from anychip.batching import SharedLoader, Steps, length
 from anychip.errors import DataError
@@ -106,9 +105,6 @@ def announce(session: Session, loader: SharedLoader, duration: Duration, trial: 
     handler.train_dataloader = loader
     # transformers' own answer to SIGTERM, for enable_jit_checkpoint, would take the signal from ours.
     handler.callbacks[:] = [each for each in handler.callbacks if type(each).__name__ != "JITCheckpointCallback"]
-    for callback in handler.callbacks:
-        if isinstance(callback, TensorBoardCallback) and settings.logging_dir:
-            callback.logging_dir = settings.logging_dir
 
 
 def show_plan(session: Session) -> None:

@@ -72,6 +72,8 @@ class Tally:
                 self._sums.recent.append(loss)
                 self._sums.total += loss
                 self._sums.counted += 1
+            elif not self._session.settings().filter_losses:
+                self._sums.recent.append(math.nan)
             self._watch(loss, self._grad_norm)
 
     def _watch(self, loss: float, grad_norm: float) -> None:

@@ -1,5 +1,6 @@
 """`transformers.Trainer`, on a runtime."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable
@@ -11,19 +12,33 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from anychip.arguments.foreign import converted
+from anychip.batching import length
 from anychip.checkpoints.files import untied
 from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
 from anychip.runtime import Runtime
 from anychip.runtime.placed_model import host_state_dict, is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
-from anychip.trainer.binding import portable_copy, replaced
+from anychip.trainer.binding import replaced
 from anychip.trainer.data_checks import require_rows
 from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop
+from anychip.trainer.old_signatures import accept_newer_arguments
 from anychip.trainer.session import Session
 from anychip.trainer.training_arguments import TrainingArguments
-from anychip.trainer.upstream import StockTrainer, ignored_overrides
+from anychip.trainer.upstream import StockTrainer, TrialEnded, ignored_overrides
+
+
+def checked_runtime(runtime: Runtime | None) -> Runtime | None:
+    if runtime is not None and not isinstance(runtime, Runtime):
+        raise SettingError(f"runtime= is {runtime!r}. Pass a Runtime, such as anychip.Runtime(backend='cpu').")
+    return runtime
+
+
+def one_of_tokenizer_and(tokenizer: Any, processing_class: Any) -> Any:
+    if tokenizer is not None and processing_class is not None:
+        raise SettingError("Both tokenizer= and processing_class= are given. They are one; pass only one.")
+    return processing_class if tokenizer is None else tokenizer
 
 
 class Trainer(StockTrainer):
@@ -31,6 +46,14 @@ class Trainer(StockTrainer):
 
     It takes the stock constructor's arguments, `runtime=` to choose the hardware in code, and the old `tokenizer=`.
     """
+
+    #: Set by `adapt`.
+    _given_runtime: Runtime | None = None
+    _tells_accelerate = False
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        accept_newer_arguments(cls)
 
     def __init__(
         self,
@@ -51,10 +74,9 @@ class Trainer(StockTrainer):
         runtime: Runtime | None = None,
         tokenizer: Any = None,
     ) -> None:
-        if tokenizer is not None and processing_class is not None:
-            raise SettingError("Both tokenizer= and processing_class= are given. They are one; pass only one.")
-        if runtime is not None and not isinstance(runtime, Runtime):
-            raise SettingError(f"runtime= is {runtime!r}. Pass a Runtime, such as anychip.Runtime(backend='cpu').")
+        processing_class = one_of_tokenizer_and(tokenizer, processing_class)
+        runtime = checked_runtime(runtime) or self._given_runtime or getattr(args, "_given_runtime", None)
+        theirs = set(vars(self))
         args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
         if not isinstance(args, transformers.TrainingArguments):
             args = converted(args, TrainingArguments)
@@ -71,7 +93,7 @@ class Trainer(StockTrainer):
             "data_collator": data_collator,
             "train_dataset": train_dataset,
             "eval_dataset": eval_dataset,
-            "processing_class": processing_class if tokenizer is None else tokenizer,
+            "processing_class": processing_class,
             "model_init": model_init,
             "compute_loss_func": compute_loss_func,
             "compute_metrics": compute_metrics,
@@ -86,6 +108,8 @@ class Trainer(StockTrainer):
         # A signature does not say whether a model would use the count, so each piece gets the model's own mean.
         self.model_accepts_loss_kwargs = False
         self.runtime.backend.seed(self._session.settings().seed)
+        self._session.stock_attributes = vars(self).keys() - theirs
+        self._session.direct_trackers()
 
     @property
     def runtime(self) -> Runtime:
@@ -128,6 +152,8 @@ class Trainer(StockTrainer):
             # The stock method would load a checkpoint unchecked, and start the run again when memory runs out.
             with replaced(self.args, auto_find_batch_size=False):
                 return super().train(None, trial, ignore_keys_for_eval)
+        except TrialEnded:
+            return TrainOutput(self.state.global_step, math.nan, {})
         finally:
             self.is_in_train = False
             if (noise := vars(self).pop("neftune_hook_handle", None)) is not None:
@@ -135,8 +161,17 @@ class Trainer(StockTrainer):
 
     def _run_training(self, trial: Any, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
         with replaced(self.args, auto_find_batch_size=self._finds_batch_size), ExitStack() as cleanup:
+            if trial is not None:  # It has just set its own values.
+                self._session.read_arguments(self.args)
+            self._session.begin_run()
             self._loop = TrainingLoop(self._session, self._resume, trial, ignore_keys_for_eval, cleanup)
             return self._loop.run()
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            self.runtime.backend.release_memory()  # The stock step knows only torch's own devices.
+        with self.accelerator.dividing_by(1):  # The stock step divides for itself, whatever calls it.
+            return super().training_step(model, inputs, num_items_in_batch)
 
     def _write_checkpoint(self, trial: Any) -> None:
         if self._loop is None:
@@ -162,6 +197,10 @@ class Trainer(StockTrainer):
     ) -> EvalLoopOutput:
         if not self.is_in_train:
             self._session.read_arguments(self.args, keep_plan=True)
+        if self.eval_dataset is None and self._session.overrides("evaluation_loop") and length(dataloader) == 0:
+            # A subclass has its own way to evaluate, as sentence-transformers has with an evaluator.
+            iter(dataloader)  # The stock loop would, which moves the random generator on.
+            return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
         loop = EvaluationLoop(self._session, prediction_loss_only, ignore_keys)
         return loop.run(dataloader, description == "Prediction", metric_key_prefix)
 
@@ -178,7 +217,7 @@ class Trainer(StockTrainer):
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
-            with replaced(self, args=portable_copy(self.args)):
+            with session.saving_arguments():
                 session.private.save(os.fspath(output_dir or session.private.run_folder(None)), state)
         if sharded and not _internal_call:
             session.parts.groups.world.barrier()

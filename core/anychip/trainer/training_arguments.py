@@ -1,19 +1,20 @@
 """`transformers.TrainingArguments`, with anychip's keywords and the removed ones."""
 
+import argparse
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import transformers
 
-from anychip.arguments.renamed import REMOVED, translate
+from anychip.arguments.renamed import RECORD, REMOVED, translate
 from anychip.errors import SettingError
 from anychip.plan import Plan
 from anychip.runtime.parts import Parts
 from anychip.runtime.processes import find_processes
-from anychip.runtime.runtime import parts_of
+from anychip.runtime.runtime import Runtime, parts_of
 from anychip.trainer.binding import ProcessState, bind, choose_runtime, replaced, vendor_arguments
 from anychip.trainer.upstream import LazyDevice
 
@@ -24,15 +25,24 @@ def _optional(description: str, kind: type = str) -> Any:
     return field(default=None, metadata={"help": description, **switch})
 
 
-def _with_older_keywords() -> type:
-    """They are real fields, so that they reach subclasses and the command line."""
+def _other_keywords() -> dict[str, type]:
     kinds = {name: removed.type for name, removed in REMOVED.items()}
     kinds.update({vendor.name: vendor.type for vendor in vendor_arguments()})
+    stock = transformers.TrainingArguments.__dataclass_fields__
+    return {name: kind for name, kind in kinds.items() if name not in stock}
+
+
+_OTHER_KEYWORDS = _other_keywords()
+
+
+def _with_older_keywords() -> type:
+    """They are real fields, so that they reach subclasses and the command line."""
     fields = [
-        (name, kind | None, _optional("An older or a vendor's name, which anychip translates.", kind))
-        for name, kind in kinds.items()
-        if name not in transformers.TrainingArguments.__dataclass_fields__
+        (name, kind | None, _optional("Another release's or a vendor's name, which anychip translates.", kind))
+        for name, kind in _OTHER_KEYWORDS.items()
     ]
+    # `dataclasses.replace` hands this on, so that a keyword which has been translated does not undo the change.
+    fields.append((RECORD, str | None, _optional(argparse.SUPPRESS)))
     return dataclasses.make_dataclass(
         "_WithOlderKeywords",
         fields,
@@ -68,6 +78,7 @@ class TrainingArguments(_WithOlderKeywords):
     max_nonfinite_steps: int = field(default=10, metadata={"help": "Stop after this many non-finite steps in a row."})
 
     _has_runtime_keywords = True
+    _given_runtime: ClassVar[Runtime | None] = None
 
     def __post_init__(self) -> None:
         if self.fp16 and self.bf16:
@@ -89,8 +100,23 @@ class TrainingArguments(_WithOlderKeywords):
         with self._without_device(), replaced(self, **hidden):
             super().__post_init__()  # type: ignore[no-untyped-call]
 
+    def to_dict(self) -> dict[str, Any]:
+        """Without the added keywords that are unset or translated, so that any class of arguments takes it."""
+        stock, ours = transformers.TrainingArguments.__dataclass_fields__, TrainingArguments.__dataclass_fields__
+        unset = {name for name, each in ours.items() if getattr(self, name) == each.default}
+        spent = {name for name, (_, outcome) in (vars(self).get(RECORD) or {}).items() if "translated" in outcome}
+        left_out = {RECORD, *unset, *spent} - stock.keys()
+        values = super().to_dict()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in values.items() if name not in left_out}
+
+    def __str__(self) -> str:
+        with replaced(self, **{RECORD: None}):  # It may hold a token.
+            return str(super().__str__())  # type: ignore[no-untyped-call]
+
+    __repr__ = __str__
+
     def _start_runtime(self) -> Parts:
-        parts = parts_of(choose_runtime(self, None, None, Plan()))
+        parts = parts_of(choose_runtime(self, self._given_runtime, None, Plan()))
         bind(self, parts)
         return parts
 

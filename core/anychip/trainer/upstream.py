@@ -1,4 +1,4 @@
-"""Every private name of transformers that anychip overrides, calls or sets. A test fails when one moves."""
+"""Every private name of transformers or accelerate that anychip touches. A test fails when one moves."""
 
 from __future__ import annotations
 
@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from torch.utils.data import SequentialSampler
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, TorchDynamoPlugin
+from torch.utils.data import RandomSampler, SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import TrainOutput
 
 from anychip.batching import length, to_device
+from anychip.contracts import Processes
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
@@ -22,17 +25,33 @@ if TYPE_CHECKING:
 
 # The stock loops call these, and ours have no place for them.
 _NEVER_CALLED = (
-    "_load_best_model",
+    "_clip_grad_norm",
+    "_finalize_training",
+    "_get_grad_norm",
+    "_init_training_state",
     "_load_optimizer_and_scheduler",
     "_load_rng_state",
     "_maybe_log_save_evaluate",
+    "_prepare_for_training",
     "_rotate_checkpoints",
+    "_run_epoch",
     "_save_optimizer_and_scheduler",
     "_save_rng_state",
     "_wrap_model",
     "get_batch_samples",
+    "get_resumed_dataloader",
     "set_initial_training_values",
 )
+#: The last parameter that each of these has gained, and its place.
+GROWN_SIGNATURES = {
+    "_get_train_sampler": (1, "train_dataset"),
+    "compute_loss": (4, "num_items_in_batch"),
+    "create_scheduler": (2, "optimizer"),
+    "log": (2, "start_time"),
+    "prediction_step": (4, "ignore_keys"),
+    "save_model": (2, "_internal_call"),
+    "training_step": (3, "num_items_in_batch"),
+}
 
 
 def ignored_overrides(cls: type) -> list[str]:
@@ -40,10 +59,16 @@ def ignored_overrides(cls: type) -> list[str]:
     return [name for name in _NEVER_CALLED if any(name in vars(base) for base in own)]
 
 
+class TrialEnded(Exception):
+    """A search has ended this trial in another process."""
+
+
 class StockTrainer(transformers.Trainer):
     """Hands the stock Trainer's private steps to a session. Subclasses may still override them."""
 
     _session: Session
+    # Copies of an earlier `training_step` read these.
+    use_apex = do_grad_scaling = False
 
     def _inner_training_loop(
         self, *_: Any, trial: Any = None, ignore_keys_for_eval: list[str] | None = None, **__: Any
@@ -56,8 +81,24 @@ class StockTrainer(transformers.Trainer):
     def _write_checkpoint(self, trial: Any) -> None:
         raise NotImplementedError
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any, metrics: Any = None) -> None:
         self._write_checkpoint(trial)
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    def _report_to_hp_search(self, trial: Any, step: int, metrics: dict[str, float]) -> None:
+        """Only rank 0 has the study, and so hears that a trial is pruned. The others must stop with it."""
+        if trial is None or self.hp_search_backend is None:
+            return
+        world = self._session.parts.groups.world
+        try:
+            super()._report_to_hp_search(trial, step, metrics)
+        except Exception:
+            world.all_gather_object(True)
+            raise
+        if any(world.all_gather_object(False)):
+            raise TrialEnded
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._session.load_weights(Path(resume_from_checkpoint))
@@ -80,10 +121,19 @@ class StockTrainer(transformers.Trainer):
         return torch.stack(counts).sum().to(device) if counts else None
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        sampler = super()._get_train_sampler(*args, **kwargs)
+        session, strategy = self._session, self._session.settings().sampling
+        by_length = strategy in ("group_by_length", "batch_rebalance")
+        with session.sampling("group_by_length" if by_length else strategy):
+            sampler = super()._get_train_sampler(*args, **kwargs)
+        if strategy == "sequential" and isinstance(sampler, RandomSampler):  # transformers 4.57 has no such strategy.
+            return SequentialSampler(sampler.data_source)
+        if strategy == "batch_rebalance" and isinstance(sampler, LengthGroupedSampler):
+            # The steps are those of a plain shuffle. The layout cuts them by length.
+            session.row_lengths = [int(tokens) for tokens in sampler.lengths]
+            return RandomSampler(session.row_lengths)
         if isinstance(sampler, LengthGroupedSampler):
             # The stock size counts one process's rows, which would make the order depend on the layout.
-            sampler.batch_size = self._session.step_layout().step_rows
+            sampler.batch_size = session.step_layout().step_rows
         return sampler
 
     def _get_eval_sampler(self, eval_dataset: Any) -> Any:
@@ -139,11 +189,21 @@ class Private:
     def load_weights(self, folder: Path) -> None:
         self._trainer._load_from_checkpoint(str(folder))
 
+    def load_best_model(self, folder: Path) -> None:
+        """`folder` is where the best checkpoint is for this process."""
+        state = self._trainer.state
+        recorded, state.best_model_checkpoint = state.best_model_checkpoint, str(folder)
+        try:
+            self._trainer._load_best_model()
+        finally:
+            state.best_model_checkpoint = recorded
+
     def load_callback_state(self) -> None:
         self._trainer._load_callback_state()
 
     def push_checkpoint(self, folder: Path) -> None:
-        self._trainer._push_from_checkpoint(str(folder))
+        with self._trainer._session.saving_arguments():
+            self._trainer._push_from_checkpoint(str(folder))
 
     def finish_pushing(self) -> None:
         self._trainer._finish_current_push()
@@ -159,6 +219,28 @@ class Private:
 def bind_device(args: Any, device: torch.device) -> None:
     """Replace the device that the arguments took for themselves. One process drives one device."""
     vars(args).update(_setup_devices=device, _n_gpu=int(device != torch.device("cpu")))
+
+
+def tell_accelerate(processes: Processes, device: torch.device) -> None:
+    """Fill accelerate's process-wide state, which other libraries' trainers ask for their rank and to communicate.
+
+    Left to itself it would choose its own device, and on a CPU take every process for the only one.
+    """
+    joined = processes.size > 1 and torch.distributed.is_available() and torch.distributed.is_initialized()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    PartialState._shared_state.update(
+        _cpu=device == torch.device("cpu"),
+        backend=torch.distributed.get_backend() if joined else None,
+        debug=False,
+        device=device,
+        distributed_type=DistributedType.MULTI_CPU if joined else DistributedType.NO,
+        fork_launched=False,
+        num_processes=processes.size,
+        process_index=processes.rank,
+        local_process_index=processes.local_rank,
+    )
+    # Asking for this one raises unless it was built. With `cpu` it starts no engine.
+    AcceleratorState("no", cpu=True, dynamo_plugin=TorchDynamoPlugin(backend="no"), _from_accelerator=True)
 
 
 class LazyDevice:

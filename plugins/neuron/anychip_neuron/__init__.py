@@ -1,9 +1,8 @@
 """The backends for AWS Trainium, on either of its software stacks, and for any other XLA device."""
 
 import os
-from typing import Any
 
-from anychip import AnychipError, hookimpl, portable
+from anychip import hookimpl, portable
 from anychip.contracts import (
     ArgumentSpec,
     Backend,
@@ -15,7 +14,7 @@ from anychip.contracts import (
     PrecisionOffer,
     Zero1Offer,
 )
-from anychip_neuron import machine
+from anychip_neuron import arguments, machine
 from anychip_neuron.options import NeuronOptions, XlaOptions
 
 NAMES = ("neuron", "xla")
@@ -95,11 +94,4 @@ def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
 
 @hookimpl
 def anychip_arguments() -> list[ArgumentSpec]:
-    """optimum-neuron keeps its parallelism in `mp_plugin` up to 0.1, and in `trn_config` after."""
-    return [ArgumentSpec(name=name, meaning=_parallelism, type=str) for name in ("mp_plugin", "trn_config")]
-
-
-def _parallelism(config: Any) -> dict[str, Any]:
-    if (stages := getattr(config, "pipeline_parallel_size", 1)) > 1:
-        raise AnychipError(f"pipeline_parallel_size={stages} is not supported by anychip. Use tensor_parallel_size.")
-    return {"tensor_parallel_size": getattr(config, "tensor_parallel_size", 1)}
+    return arguments.specs()

@@ -1,0 +1,87 @@
+"""Cases for two processes that need other libraries."""
+
+import os
+from pathlib import Path
+
+import datasets
+import optuna
+import pytest
+
+from anychip import AnychipError, adapt
+from distributed.cases import case
+from support import oracle
+from support.libraries import dpo, embedding, sft, texts
+from support.tasks import CLASSIFY
+from support.trainers import build, extended, logged, plain
+
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "pearson_cosine"}
+ROWS = CLASSIFY.rows(24)
+
+
+def dpo_from_disk(wrap, **settings):
+    """TRL hands precomputed values from rank 0 to the others in a file beside the data."""
+    with extended().main_process_first():
+        if not Path("pairs").exists():
+            texts("prompt", "chosen", "rejected").save_to_disk("pairs")
+    return dpo(wrap, rows=datasets.load_from_disk("pairs"), **settings)
+
+
+@case("ecosystem", sft=(sft, {}), dpo=(dpo_from_disk, {"precompute_ref_log_probs": True}), embedding=(embedding, BEST))
+def zero_1_and_a_resume(make, settings):
+    def run(folder, resume=None):
+        steps = {"per_device_train_batch_size": 3, "save_strategy": "steps", "save_steps": 3, "max_steps": 4}
+        trainer = make(adapt, output_dir=folder, zero_1=True, **steps, **settings)
+        trainer.train(resume)
+        return trainer
+
+    whole = run("whole")
+    held = sum(state["exp_avg"].numel() for state in whole.optimizer.state.values())
+    assert 0 < held < 0.7 * sum(weight.numel() for weight in whole.model.parameters())
+    oracle.assert_same_weights(run("resumed", "whole/checkpoint-3").model, whole.model, 0)
+    assert len(logged(whole, "eval_pearson_cosine")) == (2 if make is embedding else 0)
+
+
+#: One process repeats these with whole batches, and compares.
+WITH_SGD = {"optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "dropout": 0.0, "dataloader_drop_last": True}
+
+
+@case("ecosystem", sft=(sft,), dpo=(dpo,), embedding=(embedding,))
+def weights_to_compare(make):
+    trainer = make(adapt, per_device_train_batch_size=2, effective_batch_size=5, zero_1=True, max_steps=3, **WITH_SGD)
+    trainer.train()
+    trainer.save_model()
+
+
+@case("ecosystem")
+def a_model_that_could_not_be_saved_is_not_sharded():
+    with pytest.raises(AnychipError, match="Sharding a SentenceTransformer.*Use zero_1=True"):
+        embedding(adapt, fully_shard=True).train()
+
+
+@case("ecosystem")
+def reports():
+    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{Path('mlflow.db').resolve()}"
+    args = extended(report_to=["tensorboard", "mlflow"], logging_dir="board", eval_strategy="epoch", zero_1=True)
+    trainer = build(CLASSIFY.model("bert"), args, ROWS, eval_dataset=ROWS)
+    trainer.train()
+    trainer.save_state()
+
+
+@case("ecosystem")
+def a_search_that_prunes_a_trial():
+    class SecondTrial(optuna.pruners.BasePruner):
+        def prune(self, study, trial):
+            return trial.number == 1
+
+    args = plain(eval_strategy="steps", eval_steps=1)
+    trainer = build(None, args, ROWS, eval_dataset=ROWS, model_init=lambda: CLASSIFY.model("bert"))
+    best = trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)},
+        n_trials=3,
+        backend="optuna",
+        pruner=SecondTrial(),
+    )
+    assert best.run_id in ("0", "2") if args.process_index == 0 else best is None
+    rates = trainer.runtime.collectives.all_gather_object(args.learning_rate)
+    assert rates[0] == pytest.approx(rates[1])
+    assert trainer.state.global_step == 3
