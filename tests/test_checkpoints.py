@@ -76,6 +76,14 @@ def test_resuming_from_any_step_is_exact(settings, keywords):
         assert logged(resumed) == logged(whole)
 
 
+def test_workers_draw_anew_for_each_batch_and_epoch():
+    def drawing(rows):
+        return {"draws": torch.tensor([[random.random(), np.random.rand(), torch.rand(())]], dtype=torch.float64)}
+
+    loader = anychip.Runtime().prepare(torch.utils.data.DataLoader(ROWS, 4, collate_fn=drawing, num_workers=2))
+    assert len(torch.cat([batch["draws"] for _ in range(2) for batch in loader]).unique()) == 2 * 4 * 3
+
+
 def test_the_argument_resumes_and_skipped_rows_are_not_loaded():
     whole = trainer_for()
     whole.train()

@@ -82,14 +82,12 @@ def test_hugging_face_data_sets():
     both({"max_steps": 10}, rows=table.to_iterable_dataset(2).shuffle(seed=1, buffer_size=5))
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_collator_that_draws_random_numbers(workers):
+def test_a_collator_that_draws_random_numbers():
     def masking(rows):
         batch = collate(rows)
         return {**batch, "input_ids": batch["input_ids"] * (torch.rand(batch["input_ids"].shape) > 0.2)}
 
-    settings = {"dataloader_num_workers": workers, "num_train_epochs": 2}
-    both(settings, lambda: MASKED.model("bert", 0.1), MASKED.rows(10), data_collator=masking)
+    both({"num_train_epochs": 2}, lambda: MASKED.model("bert", 0.1), MASKED.rows(10), data_collator=masking)
 
 
 def test_early_stopping_and_the_best_model():

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from tqdm.auto import tqdm
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from anychip.batching import Step
+from anychip.plan import Plan
 from anychip.randomness import RngState, rng_state, set_rng_state
 from anychip.runtime.storage import open_checkpoint
 from anychip.trainer import changes, resuming, setup
@@ -63,8 +65,19 @@ class TrainingLoop:
         self._tally = Tally(session, run.tally, self._trainer.state.global_step if resume else None)
         setup.announce(session, self._loader, self._duration, trial)
         self._checkpoints.begin(run, resume)
-        setup.show_plan(session)
+        self._shown = Plan()
+        self._show_plan()
         cleanup.enter_context(session.stop.listening())
+
+    def _show_plan(self) -> None:
+        """The decisions that have not been shown yet."""
+        news = Plan()
+        for topic, made in self._session.plan.items():
+            if self._shown.get(topic) != made:
+                news.record(topic, made.value, made.reason)
+                self._shown.record(topic, made.value, made.reason)
+        if news and not self._settings.quiet and self._session.parts.processes.rank == 0:
+            tqdm.write(str(news), file=sys.stderr)
 
     def _starting_position(self) -> Position:
         position = self._run.position
@@ -179,6 +192,8 @@ class TrainingLoop:
         state, position = self._trainer.state, self._position
         self._session.notify("on_step_begin")
         verdict = self._stepper.run(step)
+        if not self._tally.steps:  # The first step has made decisions of its own.
+            self._show_plan()
         self._tally.add(step, verdict, self._stepper.was_split)
         if not (self._tally.saw_labels or self._resumed) and (ends_epoch or state.global_step + 1 == state.max_steps):
             raise nothing_labelled()

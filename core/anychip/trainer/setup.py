@@ -105,8 +105,3 @@ def announce(session: Session, loader: SharedLoader, duration: Duration, trial: 
     handler.train_dataloader = loader
     # transformers' own answer to SIGTERM, for enable_jit_checkpoint, would take the signal from ours.
     handler.callbacks[:] = [each for each in handler.callbacks if type(each).__name__ != "JITCheckpointCallback"]
-
-
-def show_plan(session: Session) -> None:
-    if not session.settings().quiet and session.parts.processes.rank == 0:
-        print(session.plan, file=sys.stderr)

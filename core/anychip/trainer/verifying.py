@@ -1,6 +1,5 @@
 """Checks a Trainer's model, loss and optimizer against the CPU, on its first batch."""
 
-import sys
 from functools import partial
 from typing import Any
 
@@ -26,7 +25,6 @@ def verify_first_batch(session: Session, batch: Any, optimizer: torch.optim.Opti
             return torch.mean(trainer.compute_loss(model, inputs, num_items_in_batch=items))
 
     losses, autocast = {"the loss": loss, **MODEL_LOSSES}, partial(autocast_forward, placed.model, parts)
-    verify(parts, subject_for(parts, placed.model, placed.sharding, batch, optimizer, losses, autocast), session.plan)
-    if not session.settings().quiet and parts.processes.rank == 0:  # The plan was printed before this was known.
-        outcome = session.plan["verification"]
-        print(f"Verification against the CPU {outcome.value}: {outcome.reason}.", file=sys.stderr)
+    subject = subject_for(parts, placed.model, placed.sharding, batch, optimizer, losses, autocast)
+    with session.on_trial():
+        verify(parts, subject, session.plan)
