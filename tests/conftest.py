@@ -30,6 +30,7 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setattr(neuron, "version_of", {}.get)
     monkeypatch.setattr(mps, "platform", SimpleNamespace(system=lambda: "Linux"))
     monkeypatch.chdir(tmp_path)
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path / ".cache")
     registry._registry.cache_clear()
     yield
     os.environ.clear()

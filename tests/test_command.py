@@ -1,14 +1,14 @@
 import json
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import transformers
 
 from anychip.cli import main
-from anychip.errors import DataError
-from anychip.recipes.tables import read_columns
-from anychip.recipes.text_classification import accuracy_and_f1
+from anychip.recipes.settings.job import Job, flag
+from support import ROOT
 from support.files import WORDS, train_command
 
 
@@ -23,7 +23,8 @@ def test_train_gives_a_folder_that_a_pipeline_loads(capsys):
     assert "eval_accuracy  1.0000" in shown.out
     assert "The model is in out" in shown.out
     assert "rows per step" in shown.err
-    assert "100/100" in shown.err
+    assert re.search(r"100/100 \[.*<.*step/s, loss=0\.\d+", shown.err)
+    assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys):
@@ -37,8 +38,9 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys):
     assert Path("out/train_results.json").read_text() == results
 
     Path("out/notes.txt").write_text("mine")
-    without_evaluation = command[: command.index("--eval-file")] + command[command.index("--output-dir") :]
-    assert main([*without_evaluation, "--overwrite-output-dir"]) == 0
+    assert main([*command, "--eval-file=", "--eval-fraction=0", "--lora", "--overwrite-output-dir"]) == 0
+    assert main([*command, "--eval-file=", "--eval-fraction=0", "--overwrite-output-dir"]) == 0
+    assert not Path("out/adapter").exists()
     assert "eval_accuracy" not in json.loads(Path("out/all_results.json").read_text())
     assert [Path("out", name).exists() for name in ("checkpoint-2", "checkpoint-3", "notes.txt")] == [True, False, True]
 
@@ -57,30 +59,42 @@ def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
     assert "anychip: error: Training could not start" in capsys.readouterr().err
 
 
-def test_quotes_in_a_plain_tab_separated_file_are_text():
-    Path("a.tsv").write_text('text\tlabel\n"Great" he said\ta\n"it starts\tb\nit is 5"\tc\n')
-    assert [text for (text,) in read_columns(Path("a.tsv"), ["text"])] == ['"Great" he said', '"it starts', 'it is 5"']
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--lerning-rate=1"], "Did you mean '--learning-rate'"),
-        (["--learning-rate", "fast"], "invalid float value: 'fast'"),
+        (["--learning-rate", "fast"], "--learning-rate is 'fast'. Give a number"),
         (["--task", "poetry"], "text-classification"),
         (["--backend", "abacus"], "Available backends: cpu"),
         (["--train-file", "none.csv"], "Cannot read none.csv"),
         (["--label-column", "topics"], "Its columns are: 'message', 'topic'"),
-        (["--eval-file", "other.csv"], "the label 'new', which rows.csv lacks"),
+        (["--eval-file", "other.csv"], "has the label 'new', which"),
         (["--train-file", "other.csv"], "only the label 'new'"),
         (["--model", "./nowhere"], "Cannot load the model './nowhere'"),
         (["--output-dir", "rows.csv/out"], "is a file"),
-        (["--load-best-model-at-end"], "The training arguments are invalid"),
+        (
+            ["--load-best-model-at-end", "--eval-strategy=epoch", "--save-strategy=no"],
+            "The training arguments are invalid",
+        ),
         (["--metric-for-best-model", "bleu"], "Use loss, accuracy or f1"),
         (["--learning-rate", "-1"], "learning_rate is -1"),
         (["--seed", "-1"], "--seed is -1"),
         (["--text-column", "topic"], "Name two columns"),
         (["--nproc", "0"], "1 or more"),
+        (["stray"], "neither a flag nor a config file"),
+        (["--max-steps"], "--max-steps needs a value"),
+        (["--optim", "adamm"], "Did you mean 'adam'"),
+        (["--optim", "json.JSONDecoder"], "not a torch.optim.Optimizer"),
+        (["--optim", "sgd", "--optim-args", "momentun=0.9"], "Did you mean 'momentum'"),
+        (["--schedule", "cyclical", "--lr-scheduler-kwargs", '{"period": 4}'], "takes cycle_steps"),
+        (["--prompt-column", "a", "--completion-column", "b"], "is for --task causal-lm"),
+        (["--task", "causal-lm", "--label-column="], "sees the tokens that follow"),
+        (["--freeze-layers", "3"], "the model has 2"),
+        (["--lora-targets", "q_proj"], "It has: dense, key, query, value"),
+        (["--max-length", "81"], "the model takes 80"),
+        (["--config-overrides", '{"hidden_sise": 8}'], "Did you mean 'hidden_size'"),
+        (["--eval-fraction", "0", "--eval-file=", "--eval-on-start"], "nothing to evaluate on"),
+        (["--from-run", "nowhere"], "There is no anychip_run.json at nowhere"),
     ],
 )
 def test_bad_input_is_one_message_and_nothing_is_written(flags, message, capsys):
@@ -92,41 +106,59 @@ def test_bad_input_is_one_message_and_nothing_is_written(flags, message, capsys)
     assert not Path("out").exists()
 
 
-def test_f1_is_the_mean_over_classes():
-    prediction = transformers.EvalPrediction(np.eye(4)[[0, 0, 1, 1, 2]], np.array([0, 1, 1, 1, 0]))
-    assert accuracy_and_f1(prediction) == pytest.approx({"accuracy": 0.6, "f1": (0.5 + 0.8 + 0) / 3})
+def test_overwriting_never_replaces_what_is_not_ours(capsys):
+    command = train_command("--max-steps=1", "--overwrite-output-dir")
+    Path("out").mkdir()
+    Path("out/config.json").write_text("mine")
+    assert main(command) == 2
+    assert "config.json is not anychip's" in capsys.readouterr().err
+    assert main([*command, "--output-dir=tiny"]) == 2
+    assert "would delete the --model itself" in capsys.readouterr().err
+    assert main([*command, "--no-overwrite-output-dir", "--resume-from-checkpoint"]) == 2
+    assert "has no checkpoint to resume" in capsys.readouterr().err
+    assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("config.json", "mine")]
 
 
-@pytest.mark.parametrize(
-    ("name", "contents"),
-    [
-        ("a.csv", b'text,label\n"x, y",007\nNA,null\n'),
-        ("a.CSV", b'\xef\xbb\xbf Text , LABEL\r\n\r\n"x, y",007\r\n,\r\nNA,null\r\n'),
-        ("a.csv", b"id;text;label\n1;x, y;007\n2;NA;null"),
-        ("a.tsv", "text\tlabel\nx, y\t007\nNA\tnull\n".encode("utf-16")),
-        ("a.jsonl", b'{"text": "x, y", "label": "007"}\n\n{"label": "null", "text": "NA"}\n'),
-        ("a.json", b'[{"text": "x, y", "label": "007"}, {"text": "NA", "label": "null"}]'),
-    ],
-)
-def test_files_as_people_save_them(name, contents):
-    Path(name).write_bytes(contents)
-    assert read_columns(Path(name), ["text", "label"]) == [("x, y", "007"), ("NA", "null")]
+def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch):
+    monkeypatch.setattr("anychip.recipes.output.time", SimpleNamespace(strftime=lambda _: "2030-01-02_03-04-05"))
+    command = train_command("--max-steps=1", "--output-dir=")
+    assert [main(command), main([*command, "--model=none/"]), main(command)] == [0, 2, 0]
+    found = sorted(path.parent.name for path in Path("runs").glob("*/model.safetensors"))
+    assert found == sorted(path.name for path in Path("runs").iterdir())
+    assert found == ["2030-01-02_03-04-05_tiny", "2030-01-02_03-04-05_tiny-2"]
 
 
-@pytest.mark.parametrize(
-    ("name", "contents", "message"),
-    [
-        ("a.csv", b"text,label\nx, y,a\n", "line 2, has 3 values for 2 columns"),
-        ("a.csv", b"text,label\nx,a\ny,\n", "line 3, has nothing in the column 'label'"),
-        ("a.csv", b'text,label\n"x,a\ny,b\n', "is malformed"),
-        ("a.csv", b"text,label\ncaf\xe9,a\n", "line 2, is not UTF-8"),
-        ("a.csv", b"text,label,label\nx,a,b\n", "'label' 2 times"),
-        ("a.jsonl", b'{"text": "x", "label": 1}\n{"text": "y"\n', "line 2, is not valid JSON"),
-        ("a.jsonl", b'{"text": "x", "label": [1]}\n', "a list in the column 'label'"),
-        ("a.xlsx", b"", "Cannot tell the format"),
-    ],
-)
-def test_a_file_that_cannot_be_read_names_the_line_and_the_cause(name, contents, message):
-    Path(name).write_bytes(contents)
-    with pytest.raises(DataError, match=message):
-        read_columns(Path(name), ["text", "label"])
+def test_a_dry_run_shows_the_settings_and_the_plan(capsys):
+    Path("run.yaml").write_text("effective_batch_size: 20\nhub_token: hf_secret\n")
+    assert main(train_command("--dry-run", "run.yaml", "--per-device-train-batch-size=6")) == 0
+    shown = capsys.readouterr().out
+    assert re.search(r"effective_batch_size +run.yaml, line 1 +20", shown)
+    assert re.search(r"rows per step +20 .*6 per device x 4 accumulated", shown)
+    assert re.search(r"\nsteps +6 +2 in an epoch", shown)
+    assert "hf_secret" not in shown
+    assert not Path("out").exists()
+
+
+def test_remote_code_runs_only_with_the_flag(capsys, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    command = train_command("--dry-run")
+    config = json.loads(Path("tiny/config.json").read_text())
+    own = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
+    Path("tiny/config.json").write_text(json.dumps({**config, "model_type": "own", "auto_map": own}))
+    Path("tiny/own.py").write_text(
+        "import transformers\nopen('ran', 'w').close()\n"
+        "class Config(transformers.BertConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.BertForSequenceClassification):\n    config_class = Config\n"
+    )
+    Path("trust.yaml").write_text("trust_remote_code: true")
+    assert [main(command), main([*command, "trust.yaml"]), Path("ran").exists()] == [2, 2, False]
+    assert capsys.readouterr().err.count("pass --trust-remote-code") == 2
+    assert [main([*command, "--trust-remote-code"]), Path("ran").exists()] == [0, True]
+
+
+def test_help_names_every_flag_and_so_do_the_docs(capsys):
+    assert main(["train", "--help"]) == 0
+    shown, docs = capsys.readouterr().out, "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    flags = [flag(name) for name in Job.__dataclass_fields__]
+    assert [name for name in (*flags, "--weight-decay") if name not in shown] == []
+    assert [name for name in flags if name not in docs] == []

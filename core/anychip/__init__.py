@@ -9,6 +9,7 @@ from anychip.errors import AnychipError
 from anychip.hookspecs import hookimpl
 
 if TYPE_CHECKING:
+    from anychip.recipes.settings.resolving import load_arguments
     from anychip.runtime import Runtime, active_backend
     from anychip.trainer import Trainer, TrainingArguments, adapt
 
@@ -21,6 +22,7 @@ __all__ = [
     "adapt",
     "backends",
     "hookimpl",
+    "load_arguments",
     "register",
 ]
 
@@ -30,6 +32,7 @@ _NEEDS_TORCH = {
     "Trainer": "anychip.trainer",
     "TrainingArguments": "anychip.trainer",
     "adapt": "anychip.trainer",
+    "load_arguments": "anychip.recipes.settings.resolving",
 }
 
 

@@ -1,24 +1,32 @@
-"""`--nproc`: runs a command again under torchrun."""
+"""`--nproc`: runs a command again under torchrun, and lets its processes say each thing once."""
 
-import argparse
+import hashlib
+import logging
 import os
+from pathlib import Path
 
-from anychip.errors import SettingError
-
-
-def add_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nproc", type=int, default=1, help="Train in this many processes on this machine.")
+from anychip.errors import AnychipError, SettingError
 
 
 def split_process_count(words: list[str]) -> tuple[int, list[str]]:
-    parser = argparse.ArgumentParser(prog="anychip train", add_help=False, allow_abbrev=False)
-    add_flag(parser)
-    found, rest = parser.parse_known_args(words)
-    if found.nproc < 1:
-        raise SettingError(f"--nproc is {found.nproc}. Give 1 or more.")
-    if found.nproc > 1 and "LOCAL_RANK" in os.environ:
+    """How many processes to start, as a flag, a config file or the repeated run says, and the words for each."""
+    from anychip.cli.flags import parse
+    from anychip.recipes.settings.job import Job
+    from anychip.recipes.settings.layers import last_value
+    from anychip.recipes.settings.values import settings_of
+
+    if {"-h", "--help"} & set(words):
+        return 1, words
+    known = settings_of(Job)
+    sources = parse(words, known)
+    launched = "LOCAL_RANK" in os.environ
+    given = last_value("nproc", [sources.flags] if launched or "nproc" in sources.flags else sources.read()[0])
+    processes = known["nproc"].convert("nproc", given) if given else 1
+    if processes == 1:
+        return 1, words
+    if launched:
         raise SettingError("--nproc starts torchrun, but a launcher has already started this process. Drop --nproc.")
-    return found.nproc, rest
+    return processes, [*words, "--nproc="] if "nproc" in sources.flags else words
 
 
 def launch(processes: int, words: list[str]) -> int:
@@ -28,11 +36,31 @@ def launch(processes: int, words: list[str]) -> int:
 
     # Port 0 takes any free one, so that two runs can share a machine.
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # It would follow a process's message with lines on each process that it stops.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:
         torchrun([*rendezvous, f"--nproc-per-node={processes}", "--module", "--", "anychip", *words])
     except ChildFailedError as failure:
-        # The process has printed its own error.
-        return max(failure.get_first_failure()[1].exitcode, 1)
+        rank, first = failure.get_first_failure()
+        if first.exitcode < 0:
+            raise AnychipError(
+                f"Process {rank} was ended by {first.signal_name()}. If memory ran out, use a smaller batch or "
+                "fewer processes."
+            ) from None
+        return first.exitcode  # It has printed its own error.
     except SignalException as stop:
         return 128 + stop.sigval
     return 0
+
+
+def is_first_to_say(message: str) -> bool:
+    """False if another of this machine's processes has said it. torchrun gives them folders side by side."""
+    if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")) or error_file == os.devnull:
+        return True
+    try:
+        (Path(error_file).parent.parent / hashlib.sha256(message.encode(errors="replace")).hexdigest()).touch(
+            exist_ok=False
+        )
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

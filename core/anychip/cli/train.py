@@ -1,69 +1,128 @@
-"""`anychip train`: flags to a recipe, and its result to the screen."""
+"""`anychip train`: config files and flags to a run, and its result to the screen."""
 
+import json
+import signal
+import sys
+import textwrap
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any
 
-from transformers import HfArgumentParser
+from anychip.cli.flags import parse
+from anychip.cli.launch import is_first_to_say
+from anychip.errors import AnychipError, SettingError
+from anychip.plan import format_table
+from anychip.recipes import curves
+from anychip.recipes.callbacks import scores
+from anychip.recipes.run import Outcome, Run
+from anychip.recipes.settings.job import Job, flag
+from anychip.recipes.settings.record import without_secrets
+from anychip.recipes.settings.resolving import Settings, known_settings, resolve
+from anychip.runtime.processes import find_processes
 
-from anychip.cli.launch import add_flag
-from anychip.errors import AnychipError, SettingError, suggestion
-from anychip.recipes.job import Job
-from anychip.recipes.text_classification import classify_text
-from anychip.runtime import active_backend
-from anychip.trainer import TrainingArguments
+_USAGE = """\
+usage: anychip train [CONFIG ...] [--from-run RUN] [flags]
 
-
-class _Parser(HfArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # The usage line would bury the message under a few hundred flags.
-        raise SettingError(f"{message}. See `anychip train --help`.")
+Fine-tune a model. CONFIG is a YAML, JSON or TOML file whose keys are the flags' names. RUN is an earlier run's folder,
+its anychip_run.json or its MLflow id. Flags win over CONFIG, and CONFIG over RUN.
+"""
+#: A dry run shows these even at their defaults.
+_ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "per_device_train_batch_size", "seed")
 
 
 def train(words: list[str]) -> None:
-    with _plain_warnings():
-        job, args = _parse(words)
-        metrics = classify_text(job, args)
-    if args.process_index == 0 and active_backend().capabilities.real_results:
-        print()
-        for name in ("train_loss", "eval_loss", "eval_accuracy", "eval_f1"):
-            if name in metrics:
-                print(f"{name:<15}{metrics[name]:.4f}")
-        print(f"The model is in {args.output_dir}")
-
-
-def _parse(words: list[str]) -> tuple[Job, TrainingArguments]:
-    parser = _Parser(
-        [Job, TrainingArguments],  # type: ignore[list-item]
-        prog="anychip train",
-        usage="%(prog)s --task TASK --model NAME --train-file FILE --output-dir FOLDER [flags]",
-        description="Fine-tune a model. Every training argument is a flag, with dashes or underscores.",
-        allow_abbrev=False,
-    )
-    add_flag(parser)
-    found, unknown = parser.parse_known_args(words)
-    if unknown:
-        flag = unknown[0].partition("=")[0]
-        flags = (f"--{name.replace('_', '-')}" for name in vars(found))
-        raise SettingError(f"Unknown flag {flag}.{suggestion(flag, flags)} See `anychip train --help`.")
-    if found.output_dir is None:
-        raise SettingError("--output-dir is missing. Name the folder for the model.")
+    if {"-h", "--help"} & set(words):
+        _print_help()
+        return
     try:
-        job, args, *_ = parser.parse_args_into_dataclasses(words, look_for_args_file=False)
-    except AnychipError:
+        with _plain_warnings(), _ending_in_order():
+            settings = resolve(parse(words, known_settings()))
+            if settings["nproc"] > 1 and find_processes().size == 1:
+                raise SettingError(f"nproc is {settings['nproc']}, but this is one process. Give --nproc as a flag.")
+            outcome = Run(settings).start()
+    except AnychipError as error:
+        if not is_first_to_say(str(error)):
+            raise SystemExit(2) from None
         raise
-    except (ValueError, TypeError, OSError) as error:
-        raise SettingError(f"The training arguments are invalid: {error}") from error
-    return job, args
+    if outcome.reports:
+        (_print_dry_run if settings["dry_run"] else _print_summary)(settings, outcome)
+
+
+def _print_help() -> None:
+    rows = []
+    for name, field in Job.__dataclass_fields__.items():
+        default = f" Default: {field.default}." if field.default else ""
+        rows.append((flag(name), f"{field.metadata['help']}{default}"))
+    rows += [
+        ("--output-dir", "Where the model goes. Default: a new dated folder in runs/."),
+        ("--optim", "adamw, adam, adafactor, sgd, rmsprop, transformers' others, or a class's import path."),
+        ("--lr-scheduler-type", "linear, cosine, cyclical, or transformers' others."),
+        ("--effective-batch-size", "The rows in each optimizer step, over all processes."),
+    ]
+    others = " ".join(flag(name) for name in sorted(known_settings().keys() - Job.__dataclass_fields__.keys()))
+    print(_USAGE, format_table(("flag", "meaning"), rows), sep="\n")
+    print("\nEvery training argument is a flag too, with dashes or underscores:\n")
+    print(textwrap.fill(others, 118, break_on_hyphens=False))
+
+
+def _print_dry_run(settings: Settings, outcome: Outcome) -> None:
+    shown = without_secrets({name: settings[name] for name in (*settings.given, *_ALWAYS_SHOWN)})
+    rows = []
+    for name, value in sorted(shown.items()):
+        source = settings.given[name].source if name in settings.given else "default"
+        plain = isinstance(value, str) and value.isprintable() and value == value.strip()
+        rows.append((name, source, value if plain else json.dumps(value, default=str)))
+    print(format_table(("setting", "from", "value"), rows), outcome.plan, sep="\n\n")
+    print("\nThis was a dry run: nothing was trained.")
+
+
+def _print_summary(settings: Settings, outcome: Outcome) -> None:
+    metrics = outcome.metrics
+    shown = {**({"train_loss": metrics["train_loss"]} if "train_loss" in metrics else {}), **scores(metrics)}
+    width = max((len(name) for name in shown), default=0) + 2
+    print()
+    if "train_runtime" in metrics:
+        print(
+            f"Trained for {metrics['train_runtime']:.1f} s, at {metrics['train_samples_per_second']:.1f} rows a second."
+        )
+    for name, value in shown.items():
+        before = f"  (before training: {outcome.before[name]:.4f})" if name in outcome.before else ""
+        print(f"{name:<{width}}{value:.4f}{before}")
+    for note in outcome.notes:
+        print(note)
+    if settings["eval_only"]:
+        print(f"The results are in {outcome.folder}")
+        return
+    if (outcome.folder / curves.FILE_NAME).exists():
+        print(f"The curves are in {outcome.folder / curves.FILE_NAME}")
+    print(f"The model is in {outcome.folder}")
 
 
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Where in our source a warning arose means nothing on the command line."""
-    original = warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    """Each once, and without the place in our source, which means nothing on the command line."""
+    said: set[str] = set()
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        if (text := str(message)) not in said and is_first_to_say(text):
+            print(f"warning: {text}", file=sys.stderr)
+        said.add(text)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show
+        yield
+
+
+@contextmanager
+def _ending_in_order() -> Iterator[None]:
+    """SIGTERM would otherwise end the process before its record and MLflow say that it was interrupted."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        warnings.formatwarning = original
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,66 @@
+"""Sorts the words of `anychip train` into config files and flags, without importing torch."""
+
+import re
+from collections.abc import Mapping
+
+from anychip.errors import SettingError
+from anychip.recipes.settings.config_files import SUFFIXES, setting_name
+from anychip.recipes.settings.layers import Sources
+from anychip.recipes.settings.values import Given, Plain, Setting
+
+_FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
+_ONE_TEXT = Setting(frozenset({str}))
+
+
+def parse(words: list[str], known: Mapping[str, Setting]) -> Sources:
+    """A flag that is not `known` is kept, to be refused by name later."""
+    sources, remaining = Sources(), list(words)
+    while remaining:
+        word = remaining.pop(0)
+        if not _FLAG.fullmatch(word):
+            if not _is_config(word):
+                raise SettingError(
+                    f"{word!r} is neither a flag nor a config file ({', '.join(SUFFIXES)}). See `anychip train --help`."
+                )
+            sources.configs.append(word)
+            continue
+        flag, equals, attached = word.partition("=")
+        flag = f"--{flag.lstrip('-')}"
+        name = setting_name(flag[2:])
+        if name not in known and name.startswith("no_") and bool in known.get(name[3:], _ONE_TEXT).kinds and not equals:
+            sources.flags[name[3:]] = Given(False, flag)
+            continue
+        setting = _ONE_TEXT if name in ("from_run", "config") else known.get(name)
+        values = [attached] if equals else _take_values(remaining, setting)
+        if not values and setting is not None and bool not in setting.kinds:
+            raise SettingError(f"{flag} needs a value. See `anychip train --help`.")
+        if name == "config":
+            sources.configs += values
+        elif name == "from_run":
+            sources.from_run = values[0]
+        else:
+            sources.flags[name] = Given(_value(values, setting), flag)
+    return sources
+
+
+def _is_config(word: str) -> bool:
+    return word.lower().endswith(SUFFIXES)
+
+
+def _take_values(remaining: list[str], setting: Setting | None) -> list[str]:
+    values: list[str] = []
+    while remaining and not _FLAG.fullmatch(remaining[0]):
+        if values and setting is not None and list not in setting.kinds:
+            break
+        # In `--dry-run run.yaml`, the file is not the switch's value.
+        if _is_config(remaining[0]) and (values or (setting is not None and bool in setting.kinds)):
+            break
+        values.append(remaining.pop(0))
+    return values
+
+
+def _value(values: list[str], setting: Setting | None) -> object:
+    if len(values) != 1:
+        return values or True
+    takes_text = setting is None or bool(setting.kinds & {str, list})
+    return None if not values[0] or (values[0].lower() in ("none", "null") and not takes_text) else Plain(values[0])

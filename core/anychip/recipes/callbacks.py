@@ -1,0 +1,70 @@
+"""The command's progress bar and early stopping."""
+
+from typing import Any
+
+from tqdm.auto import tqdm
+from transformers import ProgressCallback, TrainerCallback
+
+_POINTS_ON_A_CURVE = 100
+_MOST_STEPS_BETWEEN_LOGS = 50
+
+
+class FrequentLogs(TrainerCallback):
+    """For a run that sets no logging: every 500 steps would leave the bar without a loss, and the curve empty."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        interval = min(max(state.max_steps // _POINTS_ON_A_CURVE, 1), _MOST_STEPS_BETWEEN_LOGS)
+        if state.global_step % interval == 0 or state.global_step >= state.max_steps:
+            control.should_log = True
+
+
+class Progress(ProgressCallback):
+    """Shows the loss in the bar, beside the speed and the time left, and gives each evaluation one line."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.current_step = state.global_step
+        if state.is_world_process_zero:
+            self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if self.training_bar is None:
+            return
+        if "loss" in logs:
+            self.training_bar.set_postfix(loss=f"{logs['loss']:.4g}", refresh=False)
+        if found := scores(logs):
+            shown = "  ".join(f"{name} {value:.4g}" for name, value in found.items())
+            self.training_bar.write(f"step {state.global_step}: {shown}")
+
+    def close(self) -> None:
+        """So that an error starts on a line of its own."""
+        for bar in (self.prediction_bar, self.training_bar):
+            if bar is not None:
+                bar.close()
+
+
+def scores(logs: dict[str, Any]) -> dict[str, float]:
+    """An evaluation's loss and metrics, without its timings."""
+    timings = ("_runtime", "_per_second", "_time", "_delta")
+    return {name: value for name, value in logs.items() if name.startswith("eval_") and not name.endswith(timings)}
+
+
+class EarlyStopping(TrainerCallback):
+    """Counts from the logs, which a checkpoint holds, so a resumed run stops where an unbroken one does."""
+
+    def __init__(self, patience: int, threshold: float) -> None:
+        self._patience, self._threshold = patience, threshold
+
+    def is_due(self, args: Any, state: Any) -> bool:
+        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+        by_step = {entry["step"]: entry[name] for entry in state.log_history if name in entry and entry["step"]}
+        best, waited = float("-inf"), 0
+        for value in by_step.values():
+            value = value if args.greater_is_better else -value
+            best, waited = (value, 0) if value > best + self._threshold else (best, waited + 1)
+        return waited >= self._patience
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.is_due(args, state):
+            control.should_training_stop = True
+
+    on_train_begin = on_evaluate

@@ -1,0 +1,80 @@
+"""What the command refuses before it trains, and how it explains what other libraries refuse."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import TrainerCallback
+
+from anychip.errors import AnychipError, SettingError, describe
+from anychip.recipes.data.splits import Data
+from anychip.recipes.settings.record import Record
+from anychip.recipes.settings.resolving import Settings
+from anychip.recipes.tasks.base import Task
+
+_CHOOSE_THE_DATA = (
+    *("task", "train_file", "eval_file", "dataset", "dataset_config", "train_split", "eval_split", "eval_fraction"),
+    *("encoding", "regression", "decimal_mark", "distractor_columns", "eval_only"),
+)
+
+
+def check_arguments(task: Task, args: Any) -> None:
+    best, metrics = args.metric_for_best_model, ("loss", *task.metrics)
+    if (best or "loss").removeprefix("eval_") not in metrics:
+        raise SettingError(f"--metric-for-best-model is {best!r}. Use {', '.join(metrics[:-1])} or {metrics[-1]}.")
+    if args.batch_eval_metrics or not args.eval_do_concat_batches:
+        raise SettingError("Metrics need all predictions. Drop --batch-eval-metrics and --eval-do-concat-batches.")
+    if not 0 <= args.seed < 2**32:
+        raise SettingError(f"--seed is {args.seed}. Give a number from 0 to 4294967295.")
+    if not 0 <= args.label_smoothing_factor < 1:
+        raise SettingError(f"--label-smoothing-factor is {args.label_smoothing_factor}. Give a share below 1.")
+    if args.do_predict:
+        raise SettingError("The command writes no predictions. Drop --do-predict, and use transformers.pipeline.")
+    if task.job.early_stopping_patience and args.eval_strategy == "no":
+        raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
+
+
+def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
+    if data.eval is None and (args.eval_strategy != "no" or args.eval_on_start or settings["eval_only"]):
+        raise SettingError(
+            "Evaluation is asked for, but there is nothing to evaluate on. Give --eval-file or --eval-fraction."
+        )
+
+
+def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *, repeating: bool) -> None:
+    """A repeat on other data is refused, unless other data was asked for. The rest only changes the last bits."""
+    inherited = f"the run {settings.from_run}"
+    chosen = [given for name, given in settings.given.items() if name in _CHOOSE_THE_DATA or name.endswith("_column")]
+    for part, now in record.data.items():
+        then = earlier.data.get(part)
+        if isinstance(then, dict) and then.get("fingerprint") != now["fingerprint"]:
+            changed = f"The rows of {now['source']} are not those of the earlier run."
+            if repeating and all(given.source == inherited for given in chosen):
+                raise SettingError(f"{changed} Restore them or, to use them as they are, name them with a flag.")
+            warnings.warn(changed, stacklevel=2)
+    before, after = {**earlier.versions, **earlier.layout}, {**record.versions, **record.layout}
+    if found := [
+        f"{name} {after[name]}, not {before[name]}" for name in after if before.get(name, after[name]) != after[name]
+    ]:
+        warnings.warn(f"The result may differ from the earlier run's: this has {'; '.join(found)}.", stacklevel=2)
+
+
+class Watcher(TrainerCallback):
+    stepped = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.stepped = True
+
+
+@contextmanager
+def explaining_set_up(watcher: Watcher) -> Iterator[None]:
+    """transformers and torch check most flags only when they use them, and each raises in its own way."""
+    try:
+        yield
+    except Exception as error:
+        if watcher.stepped or isinstance(error, AnychipError):
+            raise
+        raise SettingError(
+            f"Training could not start. {describe(error)}\nCheck the flag that this is about."
+        ) from error

@@ -1,0 +1,75 @@
+"""Tables on disk that are made once, and then mapped into memory by `datasets`."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import pyarrow as pa
+import xxhash
+
+from anychip.errors import DataError
+
+#: Part of every key. Raise it when the same input comes to give other rows or tokens.
+FORMAT_VERSION = 1
+
+Batch = dict[str, list[Any]]
+#: What was found while a table was made, such as how many rows were cut. It is kept beside the table.
+Facts = dict[str, Any]
+
+
+def digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=repr).encode())
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    #: Make each table again, and keep that in place of the old one.
+    ignored: bool = False
+
+    @classmethod
+    def at(cls, folder: str | None, ignored: bool) -> "Cache":
+        home = os.environ.get("HF_DATASETS_CACHE") or datasets.config.HF_DATASETS_CACHE
+        return cls(Path(folder).expanduser() if folder else Path(home).expanduser() / "anychip", ignored)
+
+    def table(
+        self, key: Any, schema: dict[str, Any], make: Callable[[Facts], Iterator[Batch]]
+    ) -> tuple[datasets.Dataset, Facts]:
+        """`key` is all that the table depends on."""
+        path = self.folder / f"{digest([FORMAT_VERSION, key])}.arrow"
+        if not self.ignored:
+            with suppress(OSError, ValueError, KeyError):  # Missing or damaged.
+                return _read(path)
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        facts: Facts = {}
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            columns = pa.schema(schema)
+            with pa.OSFile(str(partial), "wb") as file, pa.ipc.new_stream(file, columns) as writer:
+                for batch in make(facts):
+                    writer.write_batch(pa.RecordBatch.from_pydict(batch, columns))
+            size = partial.stat().st_size
+            partial.replace(path)
+            partial.write_text(json.dumps({**facts, "bytes": size}), encoding="utf-8")
+            partial.replace(path.with_suffix(".json"))
+        except OSError as error:
+            raise DataError(
+                f"Cannot write the cache in {self.folder}: {error}. Free some space, or give another --cache-dir."
+            ) from error
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+        return _read(path)
+
+
+def _read(path: Path) -> tuple[datasets.Dataset, Facts]:
+    facts = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
+    if path.stat().st_size != facts["bytes"]:
+        raise ValueError(f"{path} is not whole")
+    return datasets.Dataset.from_file(str(path)), facts

@@ -1,0 +1,124 @@
+"""Reads CSV, TSV and plain text, a row at a time."""
+
+import csv
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from anychip.errors import DataError
+from anychip.recipes.data.values import LONGEST_ROW, find_column, simplified, too_long
+from anychip.recipes.decoding import open_text
+
+#: Where a row starts, and its values in the columns that were asked for.
+Row = tuple[int, list[Any]]
+
+_DELIMITERS = (",", "\t", ";", "|")
+_LINES_SEARCHED_FOR_HEADER = 100
+_WHOLE_QUOTED_VALUE = re.compile(r'"[^"]*(""[^"]*)*"')
+
+
+def lines_of(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 2), ""), start=1):
+            if len(line) > LONGEST_ROW + 1:
+                raise too_long(f"{path}, line {number},")
+            # Files that were joined have byte-order marks inside, and DOS ends a file with Ctrl-Z.
+            yield line.lstrip("\ufeff").rstrip("\x1a")
+
+
+def text_rows(path: Path, encoding: str) -> Iterator[Row]:
+    for number, line in enumerate(lines_of(path, encoding), start=1):
+        if line.strip():
+            yield number, [line.removesuffix("\n")]
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    #: A space after each delimiter, as people type it, belongs to no value.
+    spaced: bool
+
+
+def find_header(path: Path, encoding: str, columns: Sequence[str]) -> Header | None:
+    """The first line that names all the columns, or else the likeliest. Titles may stand above it."""
+    wanted = set(map(simplified, columns))
+    delimiters = sorted(_DELIMITERS, key=lambda mark: mark != "\t") if ".tsv" in path.name.lower() else _DELIMITERS
+    lines = ((number, line) for number, line in enumerate(lines_of(path, encoding), start=1) if line.strip())
+    best: tuple[tuple[int, bool], Header] | None = None
+    for number, line in islice(lines, _LINES_SEARCHED_FOR_HEADER):
+        readings = [_as_header(number, line[:100_000], delimiter) for delimiter in delimiters]
+        found, header = max(
+            ((len(wanted & set(map(simplified, each.names))), each) for each in readings),
+            key=lambda reading: (reading[0], len(reading[1].names)),
+        )
+        if found == len(wanted):
+            return header
+        if header.names and (best is None or (found, len(header.names) > 1) > best[0]):
+            best = (found, len(header.names) > 1), header
+    return best[1] if best else None
+
+
+def _as_header(number: int, line: str, delimiter: str) -> Header:
+    names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    while names and not names[-1]:
+        names.pop()
+    return Header(number, delimiter, names, 0 < line.count(f"{delimiter} ") >= len(names) - 1)
+
+
+def _quotes_are_text(lines: Iterator[str]) -> bool:
+    """Most tab-separated files do not quote. In one that does, a quoted value ends with its quote."""
+    widths, unclosed = set(), False
+    for line in filter(str.strip, lines):
+        widths.add(line.count("\t"))
+        if not unclosed and '"' in line:
+            quoted = [cell for cell in line.removesuffix("\n").split("\t") if cell.startswith('"')]
+            unclosed = not all(map(_WHOLE_QUOTED_VALUE.fullmatch, quoted))
+    return unclosed and len(widths) == 1
+
+
+def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: Header | None) -> Iterator[Row]:
+    if header is None:
+        return
+    names, delimiter = header.names, header.delimiter
+    places = [names.index(find_column(column, names, f"{path}, line {header.line},")) for column in columns]
+    last, first_name = max(places), names[places[0]]
+
+    def body() -> Iterator[str]:
+        return islice(lines_of(path, encoding), header.line, None)
+
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    plain = delimiter == "\t" and _quotes_are_text(body())
+    reader = csv.reader(
+        body(),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if plain else csv.QUOTE_MINIMAL,
+        strict=True,
+        skipinitialspace=header.spaced,
+    )
+    line = header.line + 1
+    try:
+        for cells in reader:
+            start, line = line, header.line + reader.line_num + 1
+            if not "".join(cells).strip():
+                continue
+            if len(cells) <= last or "".join(cells[len(names) :]).strip():
+                remedy = f"Put double quotes around a text that contains {delimiter!r}."
+                raise DataError(
+                    f"{path}, line {start}, has {len(cells)} values for {len(names)} columns. "
+                    + (remedy if len(cells) > last else "Complete the row, or remove it.")
+                )
+            # Files that were joined repeat their header.
+            if cells[places[0]].strip() != first_name or [cell.strip() for cell in cells[: len(names)]] != names:
+                yield start, [cells[place] for place in places]
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(f"{path}, line {line},") from error
+        raise DataError(
+            f"{path}, line {line}, is malformed: {error}. Put double quotes around a text that "
+            "contains one, and double those inside it."
+        ) from error

@@ -1,0 +1,128 @@
+"""Decides which rows are trained on and which are evaluated on."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from anychip.errors import DataError, SettingError
+from anychip.recipes.data.cache import Cache
+from anychip.recipes.data.sources import Source, file_source, open_splits, split_source
+from anychip.recipes.data.tables import Rows, read_rows
+from anychip.recipes.data.values import Column
+from anychip.recipes.settings.job import Job, flag
+
+_EVALUATION_SPLITS = ("validation", "valid", "dev", "eval")
+_INPUTS = ("text", "text_pair", "prompt", "messages")
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Rows | None
+    eval: Rows | None
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.train is not None and self.eval is not None and self.train.table is self.eval.table
+
+    def parts(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in {"train": self.train, "eval": self.eval}.items() if rows is not None}
+
+
+def load_data(job: Job, columns: Mapping[str, Column], cache: Cache) -> Data:
+    _require_distinct(columns)
+    held_out = None
+    if (source := _evaluation_source(job, _names(columns))) is not None:
+        held_out = read_rows(source, columns, cache, job.decimal_mark)
+    train = None
+    if (name := job.train_file or job.dataset) and not (job.eval_only and held_out is not None):
+        if job.group_column and held_out is None:
+            columns = {**columns, "group": Column(job.group_column, "label")}
+        source = _source(job, name, job.train_split, _names(columns), is_file=not job.dataset)
+        train = read_rows(source, columns, cache, job.decimal_mark)
+        if held_out is None and job.eval_fraction:
+            train, held_out = _hold_out(job, train, by_label=columns.get("label") == Column(job.label_column, "label"))
+    return Data(_capped(train, job, "max_train_rows"), _capped(held_out, job, "max_eval_rows"))
+
+
+def _names(columns: Mapping[str, Column]) -> list[str]:
+    return [column.name for column in columns.values()]
+
+
+def _require_distinct(columns: Mapping[str, Column]) -> None:
+    uses: dict[str, str] = {}
+    for use, column in columns.items():
+        if (other := uses.setdefault(column.name, use)) != use:
+            raise SettingError(f"The {other} and the {use} are both the column {column.name!r}. Name two columns.")
+
+
+def _source(job: Job, name: str, split: str, columns: list[str], *, is_file: bool) -> Source:
+    if is_file and not Path(name).expanduser().is_dir():
+        return file_source(Path(name).expanduser(), columns, job.encoding)
+    return split_source(name, open_splits(name, job.dataset_config), split, columns)
+
+
+def _evaluation_source(job: Job, columns: list[str]) -> Source | None:
+    if job.eval_file and not Path(job.eval_file).is_dir():
+        return file_source(Path(job.eval_file).expanduser(), columns, job.encoding)
+    name = job.eval_file or job.dataset or job.train_file or ""
+    splits = open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {None: None}
+    if job.eval_split and None in splits:
+        raise SettingError(f"--eval-split is {job.eval_split!r}, but {name} has no splits. Give --eval-file.")
+    split = job.eval_split or next((split for split in _EVALUATION_SPLITS if split in splits), None)
+    return split_source(name, splits, split or "validation", columns) if split or job.eval_file else None
+
+
+def _hold_out(job: Job, rows: Rows, *, by_label: bool) -> tuple[Rows, Rows | None]:
+    count = len(rows)
+    wanted = min(max(1, round(job.eval_fraction * count)), count - 1)
+    if rows.continuous:  # Lines from here and there would break up both texts.
+        chosen = np.arange(count) >= count - wanted
+    else:
+        uses = ["group"] if job.group_column else [use for use in _INPUTS if use in rows.table.column_names]
+        labels = _hashes(rows, ["label"], 0) if by_label else np.zeros(count, dtype=np.uint64)
+        chosen = _choose_groups(_hashes(rows, uses, job.split_seed), labels, wanted)
+    if chosen.any():
+        return rows.only(~chosen), rows.only(chosen)
+    message = f"{rows.name} has too few different rows to hold any out"
+    if job.eval_only:
+        raise DataError(f"{message}. Give it as --eval-file.")
+    warnings.warn(f"{message}, so nothing is evaluated.", stacklevel=2)
+    return rows, None
+
+
+def _hashes(rows: Rows, uses: list[str], seed: int) -> NDArray[np.uint64]:
+    joined = ("\0".join(row) for batch in rows.batches(*uses) for row in zip(*batch.values(), strict=True))
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode(), seed) for text in joined), np.uint64, len(rows))
+
+
+def _choose_groups(groups: NDArray[Any], labels: NDArray[Any], wanted: int) -> NDArray[np.bool_]:
+    """Whole groups, in the order of their hashes, with the same share of each label and never all of one."""
+    _, first_row, group_of_row, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    by_label = np.argsort(labels[first_row], kind="stable")
+    _, starts, lengths = np.unique(labels[first_row][by_label], return_index=True, return_counts=True)
+    # How far through its label's groups each group stands.
+    progress = np.empty(len(sizes))
+    progress[by_label] = (np.arange(len(sizes)) - np.repeat(starts, lengths) + 0.5) / np.repeat(lengths, lengths)
+    progress[by_label[starts + lengths - 1]] = np.inf
+    order = np.argsort(progress, kind="stable")[: len(sizes) - len(starts)]
+    before = np.cumsum(sizes[order]) - sizes[order]
+    return np.isin(group_of_row, order[before < wanted])
+
+
+def _capped(rows: Rows | None, job: Job, setting: str) -> Rows | None:
+    """A sample, since files are often sorted by label."""
+    cap = getattr(job, setting)
+    if rows is None or cap is None or len(rows) <= cap:
+        return rows
+    warnings.warn(f"{flag(setting)} leaves out {len(rows) - cap} of {len(rows)} rows of {rows.name}.", stacklevel=2)
+    places = np.flatnonzero(rows.kept)
+    kept = np.zeros_like(rows.kept)
+    # Unlike numpy's newer generators, this one gives the same numbers in every release.
+    kept[(places if rows.continuous else np.random.RandomState(job.split_seed).permutation(places))[:cap]] = True
+    return rows.only(kept)

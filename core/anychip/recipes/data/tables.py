@@ -1,0 +1,125 @@
+"""Checks a source's rows once, and keeps them as a table."""
+
+import dataclasses
+import json
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from anychip.errors import DataError
+from anychip.recipes.data import values
+from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.sources import Source
+from anychip.recipes.data.values import Column
+
+_ROWS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = 2**20
+_STORED_AS = {"number": pa.float64(), "texts": pa.list_(pa.string())}
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "text": values.as_text,
+    "label": values.as_label,
+    "texts": values.as_texts,
+    "messages": values.as_messages,
+}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some rows of a table, whose columns are named for their use, such as "text" and "label"."""
+
+    name: str
+    table: datasets.Dataset
+    #: Of all the table's values, so files that differ only in how they were saved have the same.
+    fingerprint: str
+    continuous: bool
+    kept: NDArray[np.bool_]
+
+    def __len__(self) -> int:
+        return int(self.kept.sum())
+
+    def only(self, kept: NDArray[np.bool_]) -> "Rows":
+        return dataclasses.replace(self, kept=kept)
+
+    @property
+    def key(self) -> list[Any]:
+        return [self.fingerprint, self.continuous, xxhash.xxh3_128_hexdigest(self.kept.tobytes())]
+
+    def column(self, name: str) -> Any:
+        """Of all the table's rows, as an Arrow array."""
+        return self.table.data.column(name)
+
+    def batches(self, *columns: str) -> Iterator[Batch]:
+        start = 0
+        for batch in self.table.data.to_batches():
+            kept, start = self.kept[start : start + len(batch)], start + len(batch)
+            if kept.any():
+                yield batch.select(list(columns) or batch.schema.names).filter(pa.array(kept)).to_pydict()
+
+
+def read_rows(source: Source, columns: Mapping[str, Column], cache: Cache, decimal_mark: str | None = None) -> Rows:
+    schema = {use: _STORED_AS.get(column.kind, pa.string()) for use, column in columns.items()}
+    key = ["rows", source.key, list(columns.items()), decimal_mark]
+    table, facts = cache.table(key, schema, partial(_batches, source, columns, decimal_mark))
+    if facts["blank"]:
+        warnings.warn(f"{facts['blank']} rows of {source.name} have no text, and are left out.", stacklevel=2)
+    return Rows(source.name, table, facts["fingerprint"], source.continuous, np.ones(len(table), dtype=bool))
+
+
+def _batches(source: Source, columns: Mapping[str, Column], mark: str | None, facts: Facts) -> Iterator[Batch]:
+    fingerprint, empty = xxhash.xxh3_128(), True
+    for rows in _in_batches(_checked(source, list(columns.values()), mark, facts)):
+        fingerprint.update(f"{json.dumps(rows, separators=(',', ':'))[1:-1]},".encode())
+        empty = False
+        yield dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
+    if empty:
+        raise DataError(f"{source.name} has no rows. Give one row for each example.")
+    facts["fingerprint"] = fingerprint.hexdigest()
+
+
+def _checked(source: Source, columns: list[Column], mark: str | None, facts: Facts) -> Iterator[tuple[list[Any], int]]:
+    """Each row's values, and their size."""
+    readers = [_reader(source, place, column, mark) for place, column in enumerate(columns)]
+    facts["blank"] = 0
+    for number, raw in source.rows():
+        row: list[Any] = []
+        try:
+            for read, value in zip(readers, raw, strict=True):
+                row.append(read(value))
+        except values.Unusable as fault:
+            if all(map(values.is_blank, raw)):
+                facts["blank"] += 1
+                continue
+            found, remedy = fault.args
+            where = f"{source.name}, {source.unit} {number},"
+            raise DataError(f"{where} has {found} in the column {columns[len(row)].name!r}. {remedy}") from None
+        if (size := sum(len(str(value)) for value in row)) > values.LONGEST_ROW:
+            raise values.too_long(f"{source.name}, {source.unit} {number},")
+        yield row, size
+
+
+def _reader(source: Source, place: int, column: Column, mark: str | None) -> Callable[[Any], Any]:
+    if column.kind != "number":
+        return _READERS[column.kind]
+    mark = mark or values.find_decimal_mark(raw[place] for _, raw in source.rows())
+    return partial(values.as_number, mark=mark, points_are_decimal=source.points_are_decimal)
+
+
+def _in_batches(rows: Iterator[tuple[list[Any], int]]) -> Iterator[list[list[Any]]]:
+    """Bounded in characters too, since a tokenizer needs many times a batch's size."""
+    batch, total = [], 0
+    for row, size in rows:
+        batch.append(row)
+        total += size
+        if len(batch) == _ROWS_AT_ONCE or total > _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

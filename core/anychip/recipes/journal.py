@@ -1,0 +1,92 @@
+"""Keeps a run's record up to date, in its folder and in MLflow, however the run ends."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from anychip.recipes import curves, output
+from anychip.recipes.settings.record import Record, installed_versions
+from anychip.recipes.settings.resolving import Settings, known_settings
+from anychip.recipes.tracking import TrackedRun
+
+
+class Journal(TrainerCallback):
+    """Touches the folder only once training has begun there, so a run that is refused leaves it as it was."""
+
+    def __init__(self, settings: Settings, folder: Path, *, writes: bool, resumes: bool) -> None:
+        self._settings, self._folder, self._writes = settings, folder, writes
+        self._overwrites = settings["overwrite_output_dir"] and not resumes
+        self.resumed = output.earlier_record(folder) if resumes else None
+        self.record = Record(versions=installed_versions(), files=list(self.resumed.files) if self.resumed else [])
+        self.note_settings()
+        self._tracked: TrackedRun | None = None
+        self._has_folder = False
+        self.trainer: Any = None
+
+    def note_settings(self) -> None:
+        self.record.settings = {name: self._settings[name] for name in known_settings()}
+        self.record.sources = {name: given.source for name, given in self._settings.given.items()}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if not self._overwrites:
+            self.take_folder()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # An earlier run is removed only once the new one is seen to work.
+        self.take_folder()
+
+    def take_folder(self) -> None:
+        if self._has_folder or not self._writes:
+            return
+        if self._overwrites:
+            output.clear_earlier_run(self._folder)
+        self._has_folder = True
+        self._write()
+        if self._tracked:
+            self._tracked.send_record()
+
+    def noting_files(self) -> AbstractContextManager[None]:
+        return output.noting_files(self._folder, self.record) if self._has_folder else nullcontext()
+
+    def _write(self) -> None:
+        self.record.plan = self.trainer.plan.to_dict()
+        self.record.write(self._folder)
+
+    @contextmanager
+    def keeping(self, *, to_mlflow: bool) -> Iterator[None]:
+        if to_mlflow and self._writes:
+            self._tracked = self._start_tracking()
+        try:
+            yield
+        except BaseException as error:
+            self.record.status = "failed" if isinstance(error, Exception) else "interrupted"
+            with suppress(OSError):  # A full disk must not hide the error that it caused.
+                self._close(error)
+            raise
+        self.record.status = "finished"
+        self._close(None)
+
+    def _start_tracking(self) -> TrackedRun:
+        settings = self._settings
+        earlier = {"anychip.resumes": self.resumed, "anychip.repeats": settings.repeated}
+        tags = {tag: record.mlflow_run_id for tag, record in earlier.items() if record and record.mlflow_run_id}
+        name = settings["run_name"] or self._folder.absolute().name
+        return TrackedRun(self.record, name, settings["mlflow_tracking_uri"], settings["mlflow_experiment"], tags)
+
+    def _close(self, error: BaseException | None) -> None:
+        shown = []
+        try:
+            if self._has_folder:
+                if self.trainer.state.global_step:
+                    model = self._settings["model"] or "a new model"
+                    title = f"{self._folder.absolute().name}: {self._settings['task']} with {Path(model).name}"
+                    with self.noting_files():
+                        curves.save(self.trainer.state.log_history, title, self._folder)
+                self._write()
+                shown = [self._folder / name for name in (curves.FILE_NAME, "all_results.json")]
+        finally:
+            if self._tracked:
+                self._tracked.end([file for file in shown if file.exists()], error)

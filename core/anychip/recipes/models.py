@@ -1,0 +1,202 @@
+"""Loads a model and its tokenizer, and decides which weights are trained."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+
+from anychip.errors import AnychipError, SettingError, describe, suggestion
+from anychip.recipes.settings.job import Job
+
+_NO_LIMIT = 2**20
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    tokenizer: Any
+    #: The ids of the tokens that were added.
+    new_tokens: list[int]
+    #: The weights that the saved model lacked, and that start at random.
+    untrained: list[str]
+
+
+@contextmanager
+def _loading(what: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except AnychipError:
+        raise
+    except Exception as error:  # Each file in a model folder has a reader with errors of its own.
+        if "trust_remote_code" in str(error):
+            raise SettingError(
+                f"Cannot load {what}: it comes with code of its own. Read that code, then pass --trust-remote-code."
+            ) from error
+        raise SettingError(f"Cannot load {what} ({describe(error).splitlines()[0]}). {remedy}") from error
+
+
+def _from_hub(job: Job) -> dict[str, Any]:
+    return {"trust_remote_code": job.trust_remote_code, "revision": job.model_revision or "main"}
+
+
+def _loading_model(job: Job) -> Any:
+    remedy = "Give a name on the Hugging Face Hub, or a folder with a saved model and tokenizer."
+    return _loading(f"the model {job.model or job.model_config!r}", remedy)
+
+
+def load_config(job: Job) -> Any:
+    with _loading_model(job):
+        if isinstance(job.model_config, dict):
+            if "model_type" not in job.model_config:
+                raise SettingError("--model-config has no model_type. Give one, such as gpt2.")
+            return AutoConfig.for_model(**{**job.model_config, **(job.config_overrides or {})})
+        name = job.model or job.model_config or ""
+        config, unknown = AutoConfig.from_pretrained(
+            name, return_unused_kwargs=True, **_from_hub(job), **(job.config_overrides or {})
+        )
+    for key in unknown.keys() & (job.config_overrides or {}).keys():
+        raise SettingError(f"--config-overrides has {key!r}, which {name} lacks.{suggestion(key, config.to_dict())}")
+    return config
+
+
+def _load_tokenizer(job: Job) -> Any:
+    name = job.tokenizer or job.model or str(job.model_config)
+    name = str(Path(name).parent) if Path(name).is_file() else name
+    remedy = "Save one beside the model with tokenizer.save_pretrained, or give --tokenizer."
+    with _loading(f"the tokenizer of {name!r}", remedy):
+        options = {"trust_remote_code": job.trust_remote_code} if job.tokenizer else _from_hub(job)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise SettingError(f"The model {name!r} has no tokenizer. {remedy}")
+    return tokenizer
+
+
+def load_model(job: Job, auto_class: Any, config: Any) -> Loaded:
+    """In fp32, with room for every token. The same seed gives the same new weights."""
+    tokenizer = _load_tokenizer(job)
+    known = len(tokenizer)
+    tokenizer.add_tokens(job.special_tokens or [], special_tokens=True)
+    if tokenizer.pad_token is None:  # Language models have none.
+        tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token or "[PAD]"})
+    untrained: list[str] = []
+    with _loading_model(job):
+        if job.model:
+            model, report = auto_class.from_pretrained(
+                job.model,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **_from_hub(job),
+            )
+            resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+            untrained = sorted({*report["missing_keys"], *resized})
+        else:
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=job.trust_remote_code)
+    if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(len(tokenizer))
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return Loaded(model, tokenizer, list(range(known, len(tokenizer))), untrained)
+
+
+def longest_input(job: Job, loaded: Loaded) -> int:
+    model = loaded.model
+    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if (unused := getattr(table, "padding_idx", None)) is not None:  # RoBERTa's positions begin after it.
+        positions -= unused + 1
+    limit = positions if positions > 0 else _NO_LIMIT
+    if (job.max_length or 0) > limit:
+        raise SettingError(f"--max-length is {job.max_length}, but the model takes {limit} tokens. Give no more.")
+    return job.max_length or int(min(loaded.tokenizer.model_max_length, limit))
+
+
+def _peft() -> Any:
+    try:
+        return import_module("peft")
+    except ImportError as error:
+        raise SettingError("LoRA needs peft. Install anychip's `lora` extra.") from error
+
+
+def choose_trained_weights(job: Job, loaded: Loaded, peft_task: str) -> Any:
+    """The model to train: with its lower layers frozen, and inside its adapters."""
+    lower = _lower_modules(job, loaded) if job.freeze_layers else []
+    model = _with_lora(job, loaded, peft_task) if job.lora else loaded.model
+    for module in lower:
+        module.requires_grad_(False)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise SettingError(f"--freeze-layers {job.freeze_layers} leaves nothing to train. Freeze fewer.")
+    return model
+
+
+def _lower_modules(job: Job, loaded: Loaded) -> list[nn.Module]:
+    base = loaded.model.base_model
+    depth = getattr(loaded.model.config, "num_hidden_layers", None)
+    layers = next((found for found in base.modules() if isinstance(found, nn.ModuleList) and len(found) == depth), None)
+    if layers is None:
+        raise SettingError(f"The layers of {type(base).__name__} cannot be told apart. Drop --freeze-layers.")
+    if job.freeze_layers > len(layers):
+        raise SettingError(f"--freeze-layers is {job.freeze_layers}, but the model has {len(layers)}. Give no more.")
+    inside = set(layers.modules())
+    embeddings = [
+        module
+        for name, module in base.named_modules()
+        if module not in inside and (isinstance(module, nn.Embedding) or name.endswith("embeddings"))
+    ]
+    if loaded.new_tokens:  # They have yet to be learnt.
+        embeddings = [module for module in embeddings if base.get_input_embeddings() not in set(module.modules())]
+    return [*embeddings, *layers[: job.freeze_layers]]
+
+
+def _with_lora(job: Job, loaded: Loaded, task: str) -> Any:
+    peft, model = _peft(), loaded.model
+    names = {module: name for name, module in model.named_modules()}
+    words, output = model.get_input_embeddings(), model.get_output_embeddings()
+    tables = [words] if output is None or output.weight is words.weight else [words, output]
+    # What starts at random must be trained whole, and saved with the adapters.
+    whole = sorted({name.rpartition(".")[0] for name in loaded.untrained})
+    linear = [
+        name
+        for module, name in names.items()
+        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+        and name.startswith(f"{names[model.base_model]}.")
+        and name not in whole
+    ]
+    config = peft.LoraConfig(
+        task_type=task,
+        r=job.lora_rank,
+        lora_alpha=2 * job.lora_rank if job.lora_alpha is None else job.lora_alpha,
+        lora_dropout=job.lora_dropout,
+        target_modules=_targets(job.lora_targets, linear),
+        modules_to_save=whole or None,
+        trainable_token_indices={names[table]: loaded.new_tokens for table in tables} if loaded.new_tokens else None,
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer.
+        return peft.get_peft_model(model, config)
+
+
+def _targets(asked: list[str] | None, linear: list[str]) -> list[str]:
+    if asked in (None, ["all-linear"]):
+        return linear
+    targets = [target.strip() for entry in asked or () for target in entry.split(",")]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in linear):
+            kinds = sorted({name.rpartition(".")[2] for name in linear})
+            raise SettingError(f"--lora-targets has {target!r}, which the model lacks. It has: {', '.join(kinds)}.")
+    return targets
+
+
+def merged(base: Any, adapter: Path) -> Any:
+    """An ordinary model, which loads without peft."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        return _peft().PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").merge_and_unload()

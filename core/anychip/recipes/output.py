@@ -1,0 +1,120 @@
+"""The output folder: choosing it, guarding it, and knowing what anychip wrote there."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from anychip.checkpoints import folders
+from anychip.errors import SettingError
+from anychip.recipes.settings.record import FILE_NAME, Record, read_record
+from anychip.recipes.settings.resolving import Settings
+
+ADAPTER = "adapter"
+_WILL_BE_WRITTEN = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|trainer_state)\.json"
+    r"|(all|train|eval)_results\.json|(vocab|merges)\.txt|model.*\.safetensors|chat_template\.jinja|curves\.png"
+    rf"|training_args\.bin|{ADAPTER}/.*"
+)
+
+
+def wanted_checkpoint(settings: Settings) -> Path | bool:
+    """A checkpoint's path, or whether to resume from the newest."""
+    wanted = str(settings["resume_from_checkpoint"])
+    if wanted.lower() in ("none", "false", "true", "auto"):
+        return wanted.lower() in ("true", "auto")
+    return Path(wanted).expanduser()
+
+
+def choose_folder(settings: Settings) -> Path:
+    """The folder that was asked for, that of the run to resume, or a new dated one."""
+    if settings["output_dir"]:
+        return Path(settings["output_dir"]).expanduser()
+    if isinstance(checkpoint := wanted_checkpoint(settings), Path):
+        return checkpoint.parent
+    if checkpoint:
+        if settings.from_run is None or not (run := Path(settings.from_run).expanduser()).exists():
+            raise SettingError("--resume-from-checkpoint needs the run's folder. Give --output-dir or --from-run.")
+        return run if run.is_dir() else run.parent
+    label = re.sub(r"[^\w.-]+", "-", Path(settings["run_name"] or settings["model"] or settings["task"]).name)[:60]
+    stem = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{label}"
+    for number in itertools.count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        # Making it is what keeps two runs of the same second apart.
+        with suppress(FileExistsError):
+            if not settings["dry_run"]:
+                _require_folder(folder)
+                folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def _require_folder(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise SettingError(f"--output-dir {folder} is a file, or lies inside one. Name a folder.")
+    if not os.access(nearest, os.W_OK):
+        raise SettingError(f"{nearest} cannot be written to. Give another --output-dir.")
+
+
+def earlier_record(folder: Path) -> Record | None:
+    return read_record(folder) if (folder / FILE_NAME).exists() else None
+
+
+def check_folder(folder: Path, settings: Settings) -> None:
+    _require_folder(folder)
+    if not folder.exists() or not any(folder.iterdir()):
+        return
+    earlier, resumes = earlier_record(folder), wanted_checkpoint(settings)
+    if settings["eval_only"] and resumes:
+        raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
+    # With no checkpoint there, only a run that was cut short before its first may start again.
+    unfinished = earlier is not None and earlier.status != "finished"
+    if isinstance(resumes, Path) or (resumes and (folders.numbered(folder) or unfinished)):
+        return
+    if not settings["overwrite_output_dir"]:
+        resuming = "continue its run with --resume-from-checkpoint auto, " if folders.numbered(folder) else ""
+        raise SettingError(
+            f"--output-dir {folder} is not empty{', and has no checkpoint to resume' if resumes else ''}. "
+            f"Choose another, {resuming}or write over it with --overwrite-output-dir."
+        )
+    for name in ("model", "tokenizer"):
+        source = Path(settings[name] or "/").resolve()
+        if folder.resolve() == source or source in map(Path.resolve, folders.numbered(folder)):
+            raise SettingError(f"Overwriting {folder} would delete the --{name} itself. Choose another --output-dir.")
+    for name in sorted(_contents(folder).keys() - set(earlier.files if earlier else ())):
+        if _WILL_BE_WRITTEN.fullmatch(name):
+            raise SettingError(f"{folder / name} is not anychip's, and would be replaced. Move it, or choose another.")
+
+
+def clear_earlier_run(folder: Path) -> None:
+    """Removes the files that the folder's record lists, and the checkpoints that hold nothing else."""
+    earlier = earlier_record(folder)
+    for name in _contents(folder).keys() & set(earlier.files if earlier else ()):
+        (folder / name).unlink()
+    with suppress(OSError):
+        (folder / ADAPTER).rmdir()
+    for checkpoint in folders.numbered(folder):
+        if not folders.foreign_files(checkpoint):
+            folders.discard(checkpoint)
+
+
+def _contents(folder: Path) -> dict[str, tuple[int, int]]:
+    files = [path for path in (*folder.glob("*"), *folder.glob(f"{ADAPTER}/*")) if path.is_file()]
+    return {path.relative_to(folder).as_posix(): (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
+
+
+@contextmanager
+def noting_files(folder: Path, record: Record) -> Iterator[None]:
+    """Lists in the record what is written meanwhile, since a tokenizer names its own files."""
+    before = _contents(folder)
+    try:
+        yield
+    finally:
+        written = {name for name, state in _contents(folder).items() if before.get(name) != state}
+        # A log that the user's shell writes here changes too.
+        ours = {name for name in written if _WILL_BE_WRITTEN.fullmatch(name) or name not in before}
+        record.files = sorted({*record.files, *ours} - {FILE_NAME})

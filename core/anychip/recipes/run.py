@@ -1,0 +1,248 @@
+"""One run of `anychip train`, from its settings to a saved model."""
+
+import math
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import ProgressCallback, set_seed
+
+from anychip.checkpoints import folders
+from anychip.contracts import Collectives
+from anychip.errors import AnychipError
+from anychip.plan import Plan
+from anychip.recipes import checks, models, output
+from anychip.recipes.callbacks import EarlyStopping, FrequentLogs, Progress, scores
+from anychip.recipes.data.cache import Cache
+from anychip.recipes.data.splits import load_data
+from anychip.recipes.journal import Journal
+from anychip.recipes.optimizers import CYCLICAL, optimizer_for
+from anychip.recipes.settings import job as jobs
+from anychip.recipes.settings.resolving import Settings, known_settings
+from anychip.recipes.settings.values import Given
+from anychip.recipes.tasks.causal_lm import CausalLM
+from anychip.recipes.tasks.text_classification import TextClassification
+from anychip.recipes.trainer import RecipeTrainer
+from anychip.runtime.runtime import parts_of
+from anychip.trainer.binding import choose_runtime, replaced
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    plan: Plan
+    #: Whether this process speaks for the run, and has anything true to say.
+    reports: bool
+    metrics: dict[str, float] = field(default_factory=dict)
+    #: The evaluation before training, if there was one.
+    before: dict[str, float] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def _leader_first(world: Collectives) -> Iterator[None]:
+    """The others find the model downloaded and the data cached, or else learn of the leader's error."""
+    if world.rank and (failure := world.broadcast_object(None)) is not None:
+        raise failure
+    try:
+        yield
+    except AnychipError as error:
+        if not world.rank:
+            world.broadcast_object(AnychipError(str(error)))
+        raise
+    if not world.rank:
+        world.broadcast_object(None)
+
+
+class Run:
+    def __init__(self, settings: Settings) -> None:
+        """Refuses all that can be refused before anything is downloaded."""
+        self._settings, self._job = settings, settings.job
+        jobs.check(self._job)
+        args = settings.arguments()
+        self._task = (CausalLM if self._job.task == jobs.CAUSAL else TextClassification)(self._job, args)
+        checks.check_arguments(self._task, args)
+        self._optimizer = optimizer_for(settings["optim"], args)
+        self._runtime = choose_runtime(args, None, None, Plan())
+        self._parts = parts_of(self._runtime)
+        self._world = self._parts.groups.world
+
+        with _leader_first(self._world):
+            folder = Path() if self._world.rank else output.choose_folder(settings)
+            if not self._world.rank:
+                output.check_folder(folder, settings)
+        self._folder = self._world.broadcast_object(folder)
+        settings.derive(output_dir=str(self._folder))
+        self._args = self._arguments()
+        wanted = output.wanted_checkpoint(settings)
+        self._resumes = isinstance(wanted, Path) or (wanted and bool(folders.numbered(self._folder)))
+        self._note_layout()
+        self._leads = self._world.rank == 0 and self._parts.backend.capabilities.real_results
+        self._journal = Journal(
+            settings, self._folder, writes=self._leads and not self._job.dry_run, resumes=self._resumes
+        )
+        self._watcher, self._progress = checks.Watcher(), Progress()
+
+    def _arguments(self) -> Any:
+        job, args = self._job, self._settings.arguments(output_dir=str(self._folder))
+        if (job.mlflow_tracking_uri or job.mlflow_experiment) and "mlflow" not in args.report_to:
+            args.report_to = [*args.report_to, "mlflow"]
+        if job.has_choice_head:  # The head smooths the tokens' labels itself.
+            vars(args).update(label_smoothing_factor=0.0, label_names=["labels"], remove_unused_columns=False)
+        return args
+
+    def _note_layout(self) -> None:
+        """What a launcher or the environment chose is needed to repeat the run, too."""
+        given, processes = self._settings.given, self._parts.processes
+        for name, choice in self._parts.choices.items():
+            if name in known_settings() and choice.source.startswith(("ANYCHIP_", "accelerate launch")):
+                given.setdefault(name, Given(choice.value, choice.source))
+        if processes.size == processes.local_size != self._job.nproc:
+            given["nproc"] = Given(processes.size, "the launcher")
+
+    def start(self) -> Outcome:
+        try:
+            with self._journal.keeping(to_mlflow="mlflow" in self._args.report_to):
+                with _leader_first(self._world):
+                    self._load()
+                return self._dry_run() if self._job.dry_run else self._train()
+        finally:
+            self._progress.close()
+            if not self._world.rank and not self._job.dry_run:
+                with suppress(OSError):  # Only an empty one goes.
+                    self._folder.rmdir()
+
+    def _load(self) -> None:
+        job, record = self._job, self._journal.record
+        cache = Cache.at(job.cache_dir, job.ignore_cache and not self._parts.processes.local_rank)
+        self._data = load_data(job, self._task.columns, cache)
+        checks.check_evaluation(self._settings, self._args, self._data)
+        set_seed(self._args.seed)
+        self._loaded = self._task.load(self._data)
+        if job.eval_only and self._loaded.untrained:
+            warnings.warn(f"The model has no trained {self._loaded.untrained[0]}, so it only guesses.", stacklevel=2)
+
+        parts = self._data.parts()
+        record.data = {
+            part: {"source": rows.name, "rows": len(rows), "fingerprint": rows.fingerprint}
+            for part, rows in parts.items()
+        }
+        backend = self._parts.backend.name
+        record.layout = {"backend": backend, "processes": self._world.size, "threads": torch.get_num_threads()}
+        if commit := getattr(self._loaded.model.config, "_commit_hash", None):
+            record.versions["model"] = commit
+        if earlier := self._journal.resumed or self._settings.repeated:
+            checks.compare_with_earlier(self._settings, record, earlier, repeating=self._settings.repeated is not None)
+        wanted = [part for part in parts if part == "eval" or not job.eval_only]
+        self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
+
+    def _build_trainer(self) -> RecipeTrainer:
+        job, args, loaded = self._job, self._args, self._loaded
+        model = loaded.model if job.eval_only else models.choose_trained_weights(job, loaded, self._task.peft_task)
+        callbacks = [self._watcher, self._journal]
+        if not self._settings.given.keys() & {"logging_steps", "logging_strategy"}:
+            callbacks.append(FrequentLogs())
+        if job.early_stopping_patience and not job.eval_only:
+            callbacks.append(EarlyStopping(job.early_stopping_patience, job.early_stopping_threshold))
+        if self._resumes:
+            args.eval_on_start = False  # The checkpoint's logs have that evaluation.
+        self._explain(model)
+        trainer = RecipeTrainer(
+            model=model,
+            args=args,
+            train_dataset=self._sets.get("train"),
+            eval_dataset=self._sets.get("eval"),
+            processing_class=loaded.tokenizer,
+            callbacks=callbacks,
+            optimizer_cls_and_kwargs=self._optimizer,
+            runtime=self._runtime,
+            **self._task.trainer_keywords(loaded),
+        )
+        trainer.cyclical = self._settings["lr_scheduler_type"] == CYCLICAL
+        trainer.reports_perplexity = job.task == jobs.CAUSAL and not job.has_choice_head
+        if trainer.pop_callback(ProgressCallback) is not None:
+            trainer.add_callback(self._progress)
+        self._journal.trainer = trainer
+        return trainer
+
+    def _explain(self, model: Any) -> None:
+        plan, data = self._runtime.plan, self._data
+        for part, rows in data.parts().items():
+            if part in self._sets:
+                reason = f"from {rows.name}"
+                if part == "eval" and data.is_held_out:
+                    reason = f"held out of {rows.name}, since no evaluation rows are given"
+                if len(self._sets[part]) != len(rows):
+                    reason = f"made of {len(rows)} rows {reason}"
+                plan.record({"train": "training rows", "eval": "evaluation rows"}[part], len(self._sets[part]), reason)
+        if not self._job.eval_only:
+            trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+            plan.record("trained weights", trained, f"of {sum(weight.numel() for weight in model.parameters())}")
+
+    def _dry_run(self) -> Outcome:
+        args = self._args
+        with (
+            tempfile.TemporaryDirectory() as scratch,
+            replaced(args, output_dir=scratch, push_to_hub=False, report_to=[]),
+            checks.explaining_set_up(self._watcher),
+        ):
+            trainer = self._build_trainer()
+            if "train" in self._sets:
+                rows, step_rows = len(self._sets["train"]), trainer.get_total_train_batch_size(args)
+                in_epoch = rows // step_rows if args.dataloader_drop_last else math.ceil(rows / step_rows)
+                steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * in_epoch)
+                trainer.create_optimizer_and_scheduler(steps)
+                trainer.plan.record("steps", steps, f"{in_epoch} in an epoch")
+        return Outcome(self._folder, trainer.plan, self._world.rank == 0)
+
+    def _train(self) -> Outcome:
+        with checks.explaining_set_up(self._watcher):
+            trainer = self._build_trainer()
+            metrics = {} if self._job.eval_only else trainer.train().metrics
+        outcome = Outcome(self._folder, trainer.plan, self._leads)
+        self._journal.take_folder()
+        if not self._job.eval_only:
+            with self._journal.noting_files():
+                self._save_model(trainer)
+                if self._watcher.stepped:  # Else the run had finished already, and keeps its figures.
+                    trainer.save_metrics("train", metrics)
+                    trainer.save_state()
+                    outcome.metrics.update(metrics)
+            self._describe_training(trainer.state, outcome)
+        if "eval" in self._sets:
+            outcome.metrics.update(found := self._evaluate(trainer))
+            with self._journal.noting_files():
+                trainer.save_metrics("eval", found)
+        return outcome
+
+    def _evaluate(self, trainer: RecipeTrainer) -> dict[str, float]:
+        logs = list(trainer.state.log_history)
+        found = trainer.evaluate()
+        if self._args.load_best_model_at_end:  # The best model's scores are not those of the last step.
+            trainer.state.log_history = logs
+        return found
+
+    def _describe_training(self, state: Any, outcome: Outcome) -> None:
+        outcome.before = next((scores(entry) for entry in state.log_history if not entry["step"] and scores(entry)), {})
+        if state.global_step < state.max_steps:
+            outcome.notes.append(f"Stopped early, at step {state.global_step} of {state.max_steps}.")
+        if self._args.load_best_model_at_end and state.best_model_checkpoint:
+            best = self._args.metric_for_best_model
+            outcome.notes.append(f"Kept the model with the best {best}, from {Path(state.best_model_checkpoint).name}.")
+
+    def _save_model(self, trainer: RecipeTrainer) -> None:
+        if not self._job.lora:
+            trainer.save_model()
+            return
+        trainer.save_model(self._folder / output.ADAPTER)
+        if self._leads:
+            # The model in training may be sharded, so the adapters are merged into a fresh one.
+            set_seed(self._args.seed)
+            fresh = self._task.load(self._data)
+            models.merged(fresh.model, self._folder / output.ADAPTER).save_pretrained(self._folder)
+            fresh.tokenizer.save_pretrained(self._folder)

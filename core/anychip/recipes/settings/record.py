@@ -1,0 +1,117 @@
+"""The record that each run leaves in its folder. docs/runs.md describes the format, which later releases must read."""
+
+import dataclasses
+import json
+import platform
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from anychip.errors import SettingError, describe
+from anychip.recipes.settings.values import Given
+
+FILE_NAME = "anychip_run.json"
+FORMAT_VERSION = 1
+#: The source of a setting that the command worked out from others, and works out again.
+DERIVED = "derived"
+
+_MOST_BYTES = 2**24
+_LIBRARIES = ("anychip", "torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "numpy")
+_SECRET_WORD = r"(?:token|password|passwd|pwd|secret|credentials?|(?:api|access|secret|private)_?key)"
+# These say where one run went and what it was allowed, and not what it computed.
+_NOT_REPEATED = (
+    *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "logging_dir", "run_name", "local_rank"),
+    *("dry_run", "cache_dir", "ignore_cache", "trust_remote_code", "push_to_hub", "hub_model_id"),
+)
+
+
+@dataclass
+class Record:
+    status: str = "running"
+    settings: dict[str, Any] = field(default_factory=dict)
+    #: Of each setting that is not at its default.
+    sources: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    layout: dict[str, Any] = field(default_factory=dict)
+    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    plan: dict[str, Any] = field(default_factory=dict)
+    mlflow_run_id: str = ""
+    #: What the run wrote in its folder, checkpoints aside.
+    files: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **without_secrets(dataclasses.asdict(self))}
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{FILE_NAME}.partial"
+        partial.write_text(json.dumps(self.to_dict(), indent=2, default=str) + "\n", encoding="utf-8")
+        partial.replace(folder / FILE_NAME)
+
+    def layer(self, source: str) -> dict[str, Given]:
+        """The settings that repeat the run."""
+        return {
+            name: Given(value, source, was_default=name not in self.sources)
+            for name, value in self.settings.items()
+            if name not in _NOT_REPEATED and self.sources.get(name) != DERIVED
+        }
+
+
+def read_record(path: Path) -> Record:
+    """From a run's folder, or from the file itself."""
+    file = path / FILE_NAME if path.is_dir() else path
+    if not file.is_file():
+        raise SettingError(f"There is no {FILE_NAME} at {path}. Give a run's folder, that file, or an MLflow run id.")
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise ValueError("it is too large")
+        return parse_record(json.loads(file.read_bytes()), str(file))
+    except SettingError:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise _unreadable(str(file), describe(error)) from error
+
+
+def parse_record(stored: Any, where: str) -> Record:
+    if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int) or "settings" not in stored:
+        raise _unreadable(where, "it has no format_version and settings")
+    if stored["format_version"] > FORMAT_VERSION:
+        raise SettingError(
+            f"{where} has format version {stored['format_version']}, and this anychip reads up to {FORMAT_VERSION}. "
+            "Upgrade anychip."
+        )
+    known = {name: stored.get(name, empty) for name, empty in vars(Record()).items()}
+    for name, empty in vars(Record()).items():
+        if type(known[name]) is not type(empty):
+            raise _unreadable(where, f"its {name!r} is not a {type(empty).__name__}")
+    return Record(**known)
+
+
+def _unreadable(where: str, how: str) -> SettingError:
+    return SettingError(f"{where} is not the record of a run: {how}. Give the {FILE_NAME} that a run wrote.")
+
+
+def without_secrets(value: Any) -> Any:
+    """Leaves out entries that are named like secrets, and the passwords in addresses."""
+    if isinstance(value, Mapping):
+        secret = re.compile(rf"(.*[_-])?{_SECRET_WORD}", re.IGNORECASE)
+        return {name: without_secrets(item) for name, item in value.items() if not secret.fullmatch(str(name))}
+    if isinstance(value, list | tuple):
+        return [without_secrets(item) for item in value]
+    if isinstance(value, str) and "://" in value:
+        value = re.sub(r"(?<=://)[^/\s]*@", "", value)
+        return re.sub(rf"(?<=[?&;])\w*{_SECRET_WORD}=[^&;\s]*", "", value, flags=re.IGNORECASE)
+    return value
+
+
+def installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,143 @@
+"""One text or a pair, to one class or a number."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification, EvalPrediction
+
+from anychip.errors import DataError, SettingError, suggestion
+from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.splits import Data
+from anychip.recipes.data.tables import Rows
+from anychip.recipes.data.values import Column
+from anychip.recipes.models import Loaded, load_config, load_model, longest_input
+from anychip.recipes.settings.job import Job
+from anychip.recipes.tasks.base import TOKENS, Task, tokenized
+
+
+class TextClassification(Task):
+    peft_task = "SEQ_CLS"
+
+    def __init__(self, job: Job, args: Any) -> None:
+        super().__init__(job, args)
+        if job.regression and args.label_smoothing_factor:
+            raise SettingError("Label smoothing is for classes. Drop --label-smoothing-factor or --regression.")
+        self.metrics = ("mse", "mae", "pearson", "spearman") if job.regression else ("accuracy", "f1")
+        self.columns = {
+            "text": Column(job.text_column),
+            **({"text_pair": Column(job.text_pair_column)} if job.text_pair_column else {}),
+            "label": Column(job.label_column, "number" if job.regression else "label"),
+        }
+
+    def load(self, data: Data) -> Loaded:
+        config = load_config(self.job)
+        names = [self.job.label_column] if self.job.regression else self._label_names(data, config)
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: number for number, name in enumerate(names)}
+        config.problem_type = "regression" if self.job.regression else "single_label_classification"
+        return load_model(self.job, AutoModelForSequenceClassification, config)
+
+    def _label_names(self, data: Data, config: Any) -> list[str]:
+        """A model that has been trained on these labels keeps its order of them."""
+        models = [config.id2label[number] for number in sorted(config.id2label)]
+        if self.job.eval_only or data.train is None:
+            names, lacking = models, f"the model lacks (it has {', '.join(map(repr, models[:10]))})"
+        else:
+            names, lacking = self._found_labels(data.train), f"{data.train.name} lacks"
+        if data.eval is not None and (unseen := sorted(_label_counts(data.eval).keys() - set(names))):
+            raise DataError(
+                f"The column {self.job.label_column!r} of {data.eval.name} has the label {unseen[0]!r}, which "
+                f"{lacking}.{suggestion(unseen[0], names)} Add training rows for it, or correct it."
+            )
+        return models if sorted(models) == sorted(names) else names
+
+    def _found_labels(self, rows: Rows) -> list[str]:
+        counts = _label_counts(rows)
+        # Labels that are numbers keep their order: 2 comes before 10.
+        names = sorted(counts, key=lambda name: (len(name) if name.isdecimal() else 0, name))
+        where = f"The column {self.job.label_column!r} of {rows.name}"
+        if len(names) < 2:
+            raise DataError(
+                f"{where} has only the label {names[0]!r}. A classifier needs two or more; check --label-column."
+            )
+        spellings: dict[str, str] = {}
+        if twin := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
+            warnings.warn(f"{where} has both {spellings[twin.casefold()]!r} and {twin!r}. A slip?", stacklevel=2)
+        if sum(bool(re.fullmatch(r"-?\d*[.,]\d+", name)) for name in names) * 2 > len(names):
+            warnings.warn(f"{where} has fractions, which are taken as classes. Or give --regression.", stacklevel=2)
+        elif len(rows) > 20 and (rare := [name for name in names if counts[name] == 1]):
+            warnings.warn(f"{where} has {len(rare)} labels with one row, such as {rare[0]!r}. A slip?", stacklevel=2)
+        return names
+
+    def encode(self, rows: Rows, loaded: Loaded, cache: Cache) -> datasets.Dataset:
+        tokenizer, limit = loaded.tokenizer, longest_input(self.job, loaded)
+        numbers = None if self.job.regression else loaded.model.config.label2id
+        if limit <= (own := tokenizer.num_special_tokens_to_add(pair="text_pair" in self.columns)):
+            raise SettingError(f"--max-length is {limit}, and the model's own tokens take {own}. Give more.")
+        inputs = ["input_ids", *({"token_type_ids"} & set(tokenizer.model_input_names))]
+
+        def make(facts: Facts) -> Iterator[Batch]:
+            for batch in rows.batches(*self.columns):
+                texts = [batch[use] for use in self.columns if use != "label"]
+                encoded = tokenizer(*texts, truncation=True, max_length=limit, return_attention_mask=False)
+                if full := [row for row, ids in enumerate(encoded["input_ids"]) if len(ids) == limit]:
+                    again = tokenizer(*([side[row] for row in full] for side in texts), verbose=False)
+                    facts["cut"] += sum(len(ids) > limit for ids in again["input_ids"])
+                labels = batch["label"] if numbers is None else [numbers[name] for name in batch["label"]]
+                yield {**{name: encoded[name] for name in inputs}, "label": labels}
+
+        schema = {**dict.fromkeys(inputs, TOKENS), "label": pa.float32() if numbers is None else pa.int64()}
+        return tokenized(rows, tokenizer, limit, cache, [list(self.columns), numbers], schema, make)
+
+    def trainer_keywords(self, loaded: Loaded) -> dict[str, Any]:
+        return {"compute_metrics": errors_and_correlations if self.job.regression else accuracy_and_f1}
+
+
+def _label_counts(rows: Rows) -> dict[str, int]:
+    """In the whole file, so that a cap or a split never changes the classes."""
+    return {entry["values"]: entry["counts"] for entry in rows.column("label").value_counts().to_pylist()}
+
+
+def _outputs(prediction: EvalPrediction) -> NDArray[Any]:
+    return prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
+
+
+def accuracy_and_f1(prediction: EvalPrediction) -> dict[str, float]:
+    """F1 is the plain mean over the classes that occur or are predicted."""
+    logits = _outputs(prediction)
+    guesses, truths = logits.argmax(-1), np.asarray(prediction.label_ids)
+    hits, guessed, present = (
+        np.bincount(values, minlength=logits.shape[-1]) for values in (truths[guesses == truths], guesses, truths)
+    )
+    seen = guessed + present > 0
+    return {
+        "accuracy": float(np.mean(guesses == truths)),
+        "f1": float(np.mean(2 * hits[seen] / (guessed + present)[seen])),
+    }
+
+
+def errors_and_correlations(prediction: EvalPrediction) -> dict[str, float]:
+    guesses, truths = (np.asarray(v, dtype=np.float64).ravel() for v in (_outputs(prediction), prediction.label_ids))
+    return {
+        "mse": float(np.mean((guesses - truths) ** 2)),
+        "mae": float(np.mean(np.abs(guesses - truths))),
+        "pearson": _correlation(guesses, truths),
+        "spearman": _correlation(_ranks(guesses), _ranks(truths)),
+    }
+
+
+def _correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
+    """0 where one side never varies."""
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
+
+
+def _ranks(values: NDArray[Any]) -> NDArray[Any]:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])

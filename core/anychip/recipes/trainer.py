@@ -1,0 +1,33 @@
+"""The Trainer that a recipe builds. Its loss and its steps are the stock ones."""
+
+from typing import Any
+
+import numpy as np
+from transformers.trainer_utils import EvalLoopOutput
+
+from anychip.recipes.optimizers import cyclical_schedule
+from anychip.trainer import Trainer
+from anychip.trainer.binding import replaced
+
+
+class RecipeTrainer(Trainer):
+    cyclical = False
+    #: The evaluation loss is a mean over tokens, whose exponent is the perplexity.
+    reports_perplexity = False
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if not self.cyclical:
+            return super().create_scheduler(num_training_steps, optimizer)
+        warmup, options = self.args.get_warmup_steps(num_training_steps), self.args.lr_scheduler_kwargs
+        options = options if isinstance(options, dict) else {}
+        self.lr_scheduler = cyclical_schedule(optimizer or self.optimizer, num_training_steps, warmup, options)
+        return self.lr_scheduler
+
+    def evaluation_loop(self, *args: Any, **keywords: Any) -> EvalLoopOutput:
+        # Without smoothing, so that runs with and without it can be compared.
+        with replaced(self, label_smoother=None):
+            output = super().evaluation_loop(*args, **keywords)
+        if self.reports_perplexity and output.metrics and "eval_loss" in output.metrics:
+            with np.errstate(over="ignore"):
+                output.metrics["eval_perplexity"] = float(np.exp(output.metrics["eval_loss"]))
+        return output
