@@ -91,7 +91,8 @@ def test_files_as_people_save_them(name, contents):
         ("a.csv", "text,label,label\nx,a,b\n", "'label' 2 times"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.csv", "", "has no rows"),
-        ("a.csv", "text,label\nпривет,a\n".encode("cp1251"), "line 2, is not UTF-8.*--encoding"),
+        ("a.csv", "text,label\nsome text\0,a\n", "line 2, has a NUL byte"),
+        ("a.csv", "text,label\nжилищ,a\n".encode("cp1251"), "line 2, is not UTF-8.*--encoding"),
         ("a.csv", "text,label\nbyło,a\n".encode("cp1250"), "line 2, is not UTF-8"),
         ("a.csv", "text,label\ncafé,a\n".encode("mac-roman"), "line 2, is not UTF-8"),
         ("a.csv", "text,label\ncafé,a\n".encode() + b"caf\xe9,b\n", "line 3, is not UTF-8"),
@@ -121,7 +122,7 @@ def test_a_row_has_a_limit(name, start):
 
 
 def test_a_named_encoding_is_used():
-    assert read("a.csv", "text,label\nпривет,a\n".encode("cp1251"), encoding="cp1251") == [("привет", "a")]
+    assert read("a.csv", "text,label\nжилищ,a\n".encode("cp1251"), encoding="cp1251") == [("жилищ", "a")]
 
 
 def test_quotes_in_a_plain_tab_separated_file_are_text():

@@ -58,7 +58,7 @@ def settings_from(*words):
             "a.YML",
             '\ufeffLearning-Rate: "5E-5"\r\nsave strategy: NO\r\nrun_name: "007"\r\nlr_scheduler_kwargs:\r\n x: .001',
         ),
-        ("a.json", '{"lr": 5e-5, "save_strategy": "no", "run_name": "007", "lr_scheduler_kwargs": {"x": 1e-3}}'),
+        ("a.json", '{"lr": 5e-5, "save_strategy": "no", "run_name": "007", "lr_scheduler_kwargs": {"x": "1e-3"}}'),
         ("a.toml", 'learning_rate = 5e-5\nsave_strategy = "no"\nrun_name = "007"\n[lr_scheduler_kwargs]\nx = 1e-3'),
     ],
 )

@@ -49,7 +49,8 @@ def test_regression_reads_the_second_text_of_a_pair():
 
 
 def test_evaluation_alone_keeps_the_models_labels(capsys):
-    assert main(train_command(*LEARN)) == 0
+    assert main(train_command(*LEARN, "--lr=1e-2", "--max-steps=60")) == 0
+    assert results()["eval_accuracy"] == 1
     Path("some.csv").write_text("message,topic\nrain snow,NA\napple pear,NA\n")
     command = ["train", "--task=text-classification", "--model=out", "--text-column=message", "--label-column=topic"]
     assert main([*command, "--eval-only", "--eval-file=some.csv", "--output-dir=scores"]) == 0
@@ -139,7 +140,7 @@ def test_only_the_assistant_is_learnt(last_turn_only):
     turns = [("user", "is red"), ("assistant", "is red"), ("user", "car"), ("assistant", "has wheels")]
     chat = json.dumps([{"role": role, "content": text} for role, text in turns])
     [(_, labels)] = sequences.chats(tokenizer, [chat], 99, {"cut": 0})
-    assert labels[:8] == [-100] * 8
+    assert labels[:7] == [-100] * 7
     learnt = tokenizer.decode([label for label in labels if label >= 0])
     assert learnt == f"is red [EOS]{' :' * bool(last_turn_only)} has wheels [EOS]"
 

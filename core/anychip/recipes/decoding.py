@@ -84,9 +84,11 @@ def _first_fault(path: Path, encoding: str, unlikely: re.Pattern[str] | None = N
     try:
         for chunk in chunks_of(path):
             text = decoder.decode(chunk)
-            odd = unlikely.search(text) if unlikely else None
-            if (fault := odd.start() if odd else text.find("\0")) >= 0:
-                return line + text.count("\n", 0, fault)
+            if unlikely and (odd := unlikely.search(text)):
+                return line + text.count("\n", 0, odd.start())
+            if (zero := text.find("\0")) >= 0:
+                line += text.count("\n", 0, zero)
+                raise DataError(f"{path}, line {line}, has a NUL byte. Remove it, or save the file as text in UTF-8.")
             line += text.count("\n") or text.count("\r")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:

@@ -23,6 +23,8 @@ _SWITCH_WORDS = {
     "0": False,
 }
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?")
+# Here a number in quotes is still a number.
+_HOLD_NUMBERS = ("lr_scheduler_kwargs", "config_overrides", "model_config")
 _WANTED = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", dict: "a mapping"}
 
 
@@ -48,6 +50,8 @@ class Setting:
 
     def convert(self, name: str, given: Given) -> Any:
         value = self._read(given.value)
+        if name in _HOLD_NUMBERS and isinstance(value, dict):
+            value = {key: guessed(Plain(item)) if isinstance(item, str) else item for key, item in value.items()}
         named = given.source if given.source.startswith("--") else f"{name} in {given.source}"
         if value is None:
             wanted = " or ".join(text for kind, text in _WANTED.items() if kind in self.kinds) or "one text"

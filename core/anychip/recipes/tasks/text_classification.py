@@ -15,7 +15,7 @@ from anychip.errors import DataError, SettingError, suggestion
 from anychip.recipes.data.cache import Batch, Cache, Facts
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Rows
-from anychip.recipes.data.values import Column
+from anychip.recipes.data.values import Column, simplified
 from anychip.recipes.models import Loaded, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
@@ -67,8 +67,9 @@ class TextClassification(Task):
                 f"{where} has only the label {names[0]!r}. A classifier needs two or more; check --label-column."
             )
         spellings: dict[str, str] = {}
-        if twin := next((name for name in names if spellings.setdefault(name.casefold(), name) != name), None):
-            warnings.warn(f"{where} has both {spellings[twin.casefold()]!r} and {twin!r}. A slip?", stacklevel=2)
+        words = filter(lambda name: name[0].isalpha(), names)  # -1 and 1 are two labels.
+        if twin := next((name for name in words if spellings.setdefault(simplified(name), name) != name), None):
+            warnings.warn(f"{where} has both {spellings[simplified(twin)]!r} and {twin!r}. A slip?", stacklevel=2)
         if sum(bool(re.fullmatch(r"-?\d*[.,]\d+", name)) for name in names) * 2 > len(names):
             warnings.warn(f"{where} has fractions, which are taken as classes. Or give --regression.", stacklevel=2)
         elif len(rows) > 20 and (rare := [name for name in names if counts[name] == 1]):
