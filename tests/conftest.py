@@ -41,3 +41,9 @@ def isolated(monkeypatch, tmp_path):
 def without_speedups(isolated):
     """For comparing weights bit by bit with another library's."""
     os.environ["ANYCHIP_SPEEDUPS"] = "0"
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Drawing a run's curves takes longer than a tiny run does, so a stand-in leaves an empty file."""
+    monkeypatch.setattr("anychip.recipes.curves.save", lambda logs, title, folder: (folder / "curves.png").touch())

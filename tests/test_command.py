@@ -27,7 +27,7 @@ def test_train_gives_a_folder_that_a_pipeline_loads(capsys):
     assert Path("out/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys):
+def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys, undrawn):
     command = train_command("--max-steps", "2")
     assert [main(command), main(command)] == [0, 2]
     assert "is not empty" in capsys.readouterr().err
@@ -119,7 +119,7 @@ def test_overwriting_never_replaces_what_is_not_ours(capsys):
     assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("config.json", "mine")]
 
 
-def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch):
+def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch, undrawn):
     monkeypatch.setattr("anychip.recipes.output.time", SimpleNamespace(strftime=lambda _: "2030-01-02_03-04-05"))
     command = train_command("--max-steps=1", "--output-dir=")
     assert [main(command), main([*command, "--model=none/"]), main(command)] == [0, 2, 0]

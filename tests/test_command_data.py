@@ -26,6 +26,7 @@ LABELLED = {"text": Column("text"), "label": Column("label", "label")}
 CLEAN = [("café, y", "007"), ("NA", "null")]
 TABLE = 'text,label\n"café, y",007\nNA,null\n'
 OBJECTS = [{"text": text, "label": label} for text, label in CLEAN]
+CYRILLIC = b"text,label\n" + "жилищ,1".encode("cp1251")
 
 
 def load(columns=LABELLED, **settings):
@@ -92,7 +93,7 @@ def test_files_as_people_save_them(name, contents):
         ("a.csv", "text,label\n", "has no rows"),
         ("a.csv", "", "has no rows"),
         ("a.csv", "text,label\nsome text\0,a\n", "line 2, has a NUL byte"),
-        ("a.csv", "text,label\nжилищ,a\n".encode("cp1251"), "line 2, is not UTF-8.*--encoding"),
+        ("a.csv", CYRILLIC, "line 2, is not UTF-8.*--encoding"),
         ("a.csv", "text,label\nbyło,a\n".encode("cp1250"), "line 2, is not UTF-8"),
         ("a.csv", "text,label\ncafé,a\n".encode("mac-roman"), "line 2, is not UTF-8"),
         ("a.csv", "text,label\ncafé,a\n".encode() + b"caf\xe9,b\n", "line 3, is not UTF-8"),
@@ -122,7 +123,7 @@ def test_a_row_has_a_limit(name, start):
 
 
 def test_a_named_encoding_is_used():
-    assert read("a.csv", "text,label\nжилищ,a\n".encode("cp1251"), encoding="cp1251") == [("жилищ", "a")]
+    assert read("a.csv", CYRILLIC, encoding="cp1251") == [("жилищ", "1")]
 
 
 def test_quotes_in_a_plain_tab_separated_file_are_text():

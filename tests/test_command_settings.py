@@ -18,6 +18,8 @@ from anychip.recipes.trainer import RecipeTrainer
 from support.commands import changed, completion_command, read_json
 from support.files import train_command
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 # As the first release wrote it, but for most of the defaults. Every later release must open this.
 FORMAT_1 = {
     "format_version": 1,

@@ -17,6 +17,8 @@ from support import commands
 from support.commands import PAIRS, changed, completion_command, logged, read_json, results, weights, write_lines
 from support.files import train_command
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 LEARN = ["--max-steps=40", "--learning-rate=2e-2", "--save-strategy=no"]
 
 

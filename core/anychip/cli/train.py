@@ -112,6 +112,7 @@ def _plain_warnings() -> Iterator[None]:
 
     with warnings.catch_warnings():
         warnings.showwarning = show
+        warnings.filterwarnings("ignore", "transformers has removed overwrite_output_dir")  # The command has not.
         yield
 
 

@@ -102,8 +102,9 @@ def load_model(job: Job, auto_class: Any, config: Any) -> Loaded:
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=job.trust_remote_code)
     if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer))
-    if getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = tokenizer.pad_token_id
+    for settings in (model.config, getattr(model, "generation_config", None)):
+        if settings is not None and getattr(settings, "pad_token_id", None) is None:
+            settings.pad_token_id = tokenizer.pad_token_id
     return Loaded(model, tokenizer, list(range(known, len(tokenizer))), untrained)
 
 

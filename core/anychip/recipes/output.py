@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from anychip.checkpoints import folders
+from anychip.checkpoints import folders, history
 from anychip.errors import SettingError
 from anychip.recipes.settings.record import FILE_NAME, Record, read_record
 from anychip.recipes.settings.resolving import Settings
@@ -34,7 +34,7 @@ def choose_folder(settings: Settings) -> Path:
     if settings["output_dir"]:
         return Path(settings["output_dir"]).expanduser()
     if isinstance(checkpoint := wanted_checkpoint(settings), Path):
-        return checkpoint.parent
+        return checkpoint.parent.parent if re.fullmatch(r"rerun-\d+", checkpoint.parent.name) else checkpoint.parent
     if checkpoint:
         if settings.from_run is None or not (run := Path(settings.from_run).expanduser()).exists():
             raise SettingError("--resume-from-checkpoint needs the run's folder. Give --output-dir or --from-run.")
@@ -60,30 +60,39 @@ def _require_folder(folder: Path) -> None:
         raise SettingError(f"{nearest} cannot be written to. Give another --output-dir.")
 
 
+def checkpoints_in(folder: Path) -> list[Path]:
+    return [saved.folder for saved in history.history(folder)]
+
+
 def earlier_record(folder: Path) -> Record | None:
-    return read_record(folder) if (folder / FILE_NAME).exists() else None
+    try:
+        return read_record(folder)
+    except SettingError:  # A damaged record must not stand in the way of resuming.
+        return None
 
 
 def check_folder(folder: Path, settings: Settings) -> None:
     _require_folder(folder)
+    if settings["eval_only"] and wanted_checkpoint(settings):
+        raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
     if not folder.exists() or not any(folder.iterdir()):
         return
     earlier, resumes = earlier_record(folder), wanted_checkpoint(settings)
-    if settings["eval_only"] and resumes:
-        raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
     # With no checkpoint there, only a run that was cut short before its first may start again.
     unfinished = earlier is not None and earlier.status != "finished"
-    if isinstance(resumes, Path) or (resumes and (folders.numbered(folder) or unfinished)):
+    if isinstance(resumes, Path) or (resumes and (checkpoints_in(folder) or unfinished)):
         return
     if not settings["overwrite_output_dir"]:
-        resuming = "continue its run with --resume-from-checkpoint auto, " if folders.numbered(folder) else ""
+        resuming = "continue its run with --resume-from-checkpoint auto, " if checkpoints_in(folder) else ""
         raise SettingError(
             f"--output-dir {folder} is not empty{', and has no checkpoint to resume' if resumes else ''}. "
             f"Choose another, {resuming}or write over it with --overwrite-output-dir."
         )
+    if settings["eval_only"] and earlier is not None and not earlier.settings.get("eval_only"):
+        raise SettingError(f"{folder} holds a trained model, which overwriting would delete. Choose another folder.")
     for name in ("model", "tokenizer"):
         source = Path(settings[name] or "/").resolve()
-        if folder.resolve() == source or source in map(Path.resolve, folders.numbered(folder)):
+        if folder.resolve() == source or source in map(Path.resolve, checkpoints_in(folder)):
             raise SettingError(f"Overwriting {folder} would delete the --{name} itself. Choose another --output-dir.")
     for name in sorted(_contents(folder).keys() - set(earlier.files if earlier else ())):
         if _WILL_BE_WRITTEN.fullmatch(name):
@@ -97,7 +106,7 @@ def clear_earlier_run(folder: Path) -> None:
         (folder / name).unlink()
     with suppress(OSError):
         (folder / ADAPTER).rmdir()
-    for checkpoint in folders.numbered(folder):
+    for checkpoint in checkpoints_in(folder):
         if not folders.foreign_files(checkpoint):
             folders.discard(checkpoint)
 

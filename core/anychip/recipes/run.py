@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from transformers import ProgressCallback, set_seed
 
-from anychip.checkpoints import folders
 from anychip.contracts import Collectives
 from anychip.errors import AnychipError
 from anychip.plan import Plan
@@ -77,10 +76,11 @@ class Run:
             if not self._world.rank:
                 output.check_folder(folder, settings)
         self._folder = self._world.broadcast_object(folder)
+        self._made_folder = not (settings["output_dir"] and self._folder.exists())
         settings.derive(output_dir=str(self._folder))
-        self._args = self._arguments()
         wanted = output.wanted_checkpoint(settings)
-        self._resumes = isinstance(wanted, Path) or (wanted and bool(folders.numbered(self._folder)))
+        self._resumes = isinstance(wanted, Path) or (wanted and bool(output.checkpoints_in(self._folder)))
+        self._args = self._arguments()
         self._note_layout()
         self._leads = self._world.rank == 0 and self._parts.backend.capabilities.real_results
         self._journal = Journal(
@@ -89,7 +89,9 @@ class Run:
         self._watcher, self._progress = checks.Watcher(), Progress()
 
     def _arguments(self) -> Any:
-        job, args = self._job, self._settings.arguments(output_dir=str(self._folder))
+        job = self._job
+        overwrite = {"overwrite_output_dir": True} if job.overwrite_output_dir and not self._resumes else {}
+        args = self._settings.arguments(output_dir=str(self._folder), **overwrite)
         if (job.mlflow_tracking_uri or job.mlflow_experiment) and "mlflow" not in args.report_to:
             args.report_to = [*args.report_to, "mlflow"]
         if job.has_choice_head:  # The head smooths the tokens' labels itself.
@@ -113,7 +115,7 @@ class Run:
                 return self._dry_run() if self._job.dry_run else self._train()
         finally:
             self._progress.close()
-            if not self._world.rank and not self._job.dry_run:
+            if self._made_folder and not self._world.rank:
                 with suppress(OSError):  # Only an empty one goes.
                     self._folder.rmdir()
 
