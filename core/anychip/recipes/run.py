@@ -91,7 +91,7 @@ class Run:
     def _arguments(self) -> Any:
         job = self._job
         overwrite = {"overwrite_output_dir": True} if job.overwrite_output_dir and not self._resumes else {}
-        args = self._settings.arguments(output_dir=str(self._folder), **overwrite)
+        args: Any = self._settings.arguments(output_dir=str(self._folder), **overwrite)
         if (job.mlflow_tracking_uri or job.mlflow_experiment) and "mlflow" not in args.report_to:
             args.report_to = [*args.report_to, "mlflow"]
         if job.has_choice_head:  # The head smooths the tokens' labels itself.

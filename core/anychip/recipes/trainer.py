@@ -20,7 +20,8 @@ class RecipeTrainer(Trainer):
             return super().create_scheduler(num_training_steps, optimizer)
         warmup, options = self.args.get_warmup_steps(num_training_steps), self.args.lr_scheduler_kwargs
         options = options if isinstance(options, dict) else {}
-        self.lr_scheduler = cyclical_schedule(optimizer or self.optimizer, num_training_steps, warmup, options)
+        optimizer = self.optimizer if optimizer is None else optimizer
+        self.lr_scheduler = cyclical_schedule(optimizer, num_training_steps, warmup, options)
         return self.lr_scheduler
 
     def evaluation_loop(self, *args: Any, **keywords: Any) -> EvalLoopOutput:

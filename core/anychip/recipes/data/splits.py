@@ -71,7 +71,9 @@ def _evaluation_source(job: Job, columns: list[str]) -> Source | None:
     if job.eval_file and not Path(job.eval_file).is_dir():
         return file_source(Path(job.eval_file).expanduser(), columns, job.encoding)
     name = job.eval_file or job.dataset or job.train_file or ""
-    splits = open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {None: None}
+    splits: dict[str | None, Any] = (
+        open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {None: None}
+    )
     if job.eval_split and None in splits:
         raise SettingError(f"--eval-split is {job.eval_split!r}, but {name} has no splits. Give --eval-file.")
     split = job.eval_split or next((split for split in _EVALUATION_SPLITS if split in splits), None)

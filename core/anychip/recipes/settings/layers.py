@@ -57,7 +57,7 @@ class Sources:
         path = Path(self.from_run).expanduser()
         if is_run_id(self.from_run):
             address = last_value("mlflow_tracking_uri", [*files, self.flags])
-            record = tracking.fetch_record(self.from_run, address and str(address.value))
+            record = tracking.fetch_record(self.from_run, str(address.value) if address else None)
         else:
             record = read_record(path)
         return [record.layer(f"the run {self.from_run}"), *files, self.flags], record
