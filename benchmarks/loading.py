@@ -28,7 +28,7 @@ def write_model(folder):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(["<e>", *WORDS])}, "<e>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<e>").save_pretrained(folder)
-    config = transformers.GPT2Config(len(WORDS) + 1, 128, 16, 1, 2, bos_token_id=0, eos_token_id=0)
+    config = transformers.GPT2Config(vocab_size=len(WORDS) + 1, n_positions=128, n_embd=16, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 

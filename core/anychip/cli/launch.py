@@ -41,7 +41,8 @@ def launch(processes: int, words: list[str]) -> int:
     try:
         torchrun([*rendezvous, f"--nproc-per-node={processes}", "--module", "--", "anychip", *words])
     except ChildFailedError as failure:
-        rank, first = failure.get_first_failure()
+        # Those that torchrun then ended have negative codes.
+        rank, first = max(failure.failures.items(), key=lambda ended: (ended[1].exitcode > 0, -ended[1].timestamp))
         if first.exitcode < 0:
             raise AnychipError(
                 f"Process {rank} was ended by {first.signal_name()}. If memory ran out, use a smaller batch or "

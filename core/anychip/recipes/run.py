@@ -13,7 +13,7 @@ import torch
 from transformers import ProgressCallback, set_seed
 
 from anychip.contracts import Collectives
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
 from anychip.recipes import checks, models, output
 from anychip.recipes.callbacks import EarlyStopping, FrequentLogs, Progress, scores
@@ -72,14 +72,10 @@ class Run:
         self._world = self._parts.groups.world
 
         with _leader_first(self._world):
-            folder = Path() if self._world.rank else output.choose_folder(settings)
-            if not self._world.rank:
-                output.check_folder(folder, settings)
-        self._folder = self._world.broadcast_object(folder)
+            place: Any = None if self._world.rank else self._find_place()
+        self._folder, self._resumes = self._world.broadcast_object(place)
         self._made_folder = not (settings["output_dir"] and self._folder.exists())
         settings.derive(output_dir=str(self._folder))
-        wanted = output.wanted_checkpoint(settings)
-        self._resumes = isinstance(wanted, Path) or (wanted and bool(output.checkpoints_in(self._folder)))
         self._args = self._arguments()
         self._note_layout()
         self._leads = self._world.rank == 0 and self._parts.backend.capabilities.real_results
@@ -87,6 +83,17 @@ class Run:
             settings, self._folder, writes=self._leads and not self._job.dry_run, resumes=self._resumes
         )
         self._watcher, self._progress = checks.Watcher(), Progress()
+
+    def _find_place(self) -> tuple[Path, bool]:
+        """The output folder, and whether the run goes on from a checkpoint."""
+        folder, wanted = output.choose_folder(self._settings), output.wanted_checkpoint(self._settings)
+        try:
+            output.check_folder(folder, self._settings)
+        except SettingError as refusal:
+            if not self._job.dry_run:
+                raise
+            warnings.warn(f"The run itself would be refused: {refusal}", stacklevel=2)
+        return folder, isinstance(wanted, Path) or (wanted and bool(output.checkpoints_in(folder)))
 
     def _arguments(self) -> Any:
         job = self._job
@@ -115,7 +122,7 @@ class Run:
                 return self._dry_run() if self._job.dry_run else self._train()
         finally:
             self._progress.close()
-            if self._made_folder and not self._world.rank:
+            if self._made_folder and not (self._world.rank or self._job.dry_run):
                 with suppress(OSError):  # Only an empty one goes.
                     self._folder.rmdir()
 

@@ -169,6 +169,8 @@ def _derive(settings: Settings) -> None:
         settings.derive(lora=True)
     if "do_train" in given and not settings["do_train"]:
         settings.derive(eval_only=True)
+    if "do_eval" in given and not settings["do_eval"]:
+        settings.derive(eval_fraction=0.0)
     if settings["early_stopping_patience"]:
         settings.derive(metric_for_best_model="loss")
     if "metric_for_best_model" in given and settings["save_strategy"] != "no":
