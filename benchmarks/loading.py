@@ -29,6 +29,7 @@ def write_model(folder):
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<e>").save_pretrained(folder)
     config = transformers.GPT2Config(vocab_size=len(WORDS) + 1, n_positions=128, n_embd=16, n_layer=1, n_head=2)
+    config.bos_token_id = config.eos_token_id = 0
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 

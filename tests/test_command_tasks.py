@@ -13,6 +13,7 @@ from anychip.cli import main
 from anychip.recipes import curves
 from anychip.recipes.tasks import sequences
 from anychip.recipes.tasks.text_classification import accuracy_and_f1, errors_and_correlations
+from anychip.recipes.trainer import RecipeTrainer
 from support import commands
 from support.commands import PAIRS, changed, completion_command, logged, read_json, results, weights, write_lines
 from support.files import train_command
@@ -38,6 +39,13 @@ def test_regression_metrics_with_ties():
     prediction = transformers.EvalPrediction(np.array([[1.0], [2], [2], [5]]), np.array([1.0, 2, 3, 4]))
     expected = {"mse": 0.5, "mae": 0.5, "pearson": 6 / math.sqrt(45), "spearman": math.sqrt(0.9)}
     assert errors_and_correlations(prediction) == pytest.approx(expected)
+
+
+def test_the_last_step_is_not_evaluated_twice(monkeypatch):
+    steps, evaluate = [], RecipeTrainer.evaluate
+    monkeypatch.setattr(RecipeTrainer, "evaluate", lambda t, **k: steps.append(t.state.global_step) or evaluate(t, **k))
+    assert main(train_command("--max-steps=2", "--eval-steps=1")) == 0
+    assert (steps, results()["eval_loss"]) == ([1, 2], logged("eval_loss")[-1])
 
 
 def test_regression_reads_the_second_text_of_a_pair():

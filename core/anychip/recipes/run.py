@@ -230,9 +230,12 @@ class Run:
         return outcome
 
     def _evaluate(self, trainer: RecipeTrainer) -> dict[str, float]:
-        logs = list(trainer.state.log_history)
+        logs, keeps_best = list(trainer.state.log_history), self._args.load_best_model_at_end
+        last = next((entry for entry in reversed(logs) if scores(entry)), None)
+        if last and last["step"] == trainer.state.global_step and self._watcher.stepped and not keeps_best:
+            return {name: value for name, value in last.items() if name != "step"}  # These weights have had theirs.
         found = trainer.evaluate()
-        if self._args.load_best_model_at_end:  # The best model's scores are not those of the last step.
+        if keeps_best:  # The best model's scores are not those of the last step.
             trainer.state.log_history = logs
         return found
 
