@@ -49,7 +49,7 @@ def draw(logs: Logs, title: str) -> Figure:
         axis.grid(alpha=0.25)
     axes[1].ticklabel_format(axis="y", style="sci", scilimits=(-2, 3))
     axes[-1].set_xlabel("step")
-    axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     if (entries := axes[0].get_legend_handles_labels())[0]:
         figure.legend(*entries, loc="outside lower center", ncols=5, frameon=False)
     return figure
