@@ -21,6 +21,8 @@ class FrequentLogs(TrainerCallback):
 class Progress(ProgressCallback):
     """Shows the loss in the bar, beside the speed and the time left, and gives each evaluation one line."""
 
+    training_bar: Any
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self.current_step = state.global_step
         if state.is_world_process_zero:
