@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anychip
 from anychip.portable.speedups.bodies import groups
-from anychip_cpu import dropout
+from anychip_cpu import dropout, products
 from support import oracle
 from support.faults import fits
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, TRANSLATE, Stream, Task, collate
@@ -251,6 +251,16 @@ def test_names_are_checked_and_one_that_is_not_used_warns():
         anychip.Runtime(speedups=["paking"])
     with pytest.warns(UserWarning, match="'labelled_head' is not used: the model is not one of"):
         build(CLASSIFY.model("bert"), extended(speedups="packing,labelled_head"), CLASSIFY.rows(4)).train()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_blocked_products_of_both_layouts(family, monkeypatch):
+    for name, value in {"_SMALLEST_MATRIX": 1, "_COLUMNS": 7, "create": lambda _: products.BlockedProducts()}.items():
+        monkeypatch.setattr(products, name, value)
+    model = COMPLETE.model(family)
+    next(weight for name, weight in model.named_parameters() if "mlp" in name).requires_grad_(False)
+    assert "blocked_products" in used(trains_like_a_plain_loop(model, COMPLETE.rows(16, longest=40)))
 
 
 def test_cheap_dropout_has_the_rate_and_the_mean():

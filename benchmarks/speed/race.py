@@ -15,8 +15,8 @@ from pathlib import Path
 #: For each workload: the steps of a turn, the timed turns, and the peers that it is worth running.
 PLANS = {
     "classifier": (10, 5, ["stock", "stock-grouped", "accelerate", "fabric", "bare"]),
-    "completion": (4, 5, ["stock", "accelerate", "fabric", "bare"]),
-    "blocks": (3, 4, ["stock"]),
+    "completion": (3, 5, ["stock", "accelerate", "fabric", "bare"]),
+    "blocks": (2, 5, ["stock"]),
     "evaluation": (19, 5, ["stock"]),
     "tiny": (50, 20, ["stock", "accelerate", "fabric", "bare"]),
 }

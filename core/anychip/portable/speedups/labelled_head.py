@@ -31,7 +31,7 @@ class _HeadAndLoss(torch.autograd.Function):
             if not any(context.needs_input_grad):
                 continue
             slopes = scores.exp_().scatter_add_(1, wanted, scores.new_full(wanted.shape, -1))
-            for_hidden.append((slopes @ weight).float() / divisor)
+            for_hidden.append(torch.mm(slopes, weight).float() / divisor)
             if context.needs_input_grad[1]:
                 factors = (slopes.t(), tokens.float() / divisor)
                 for_weight = torch.mm(*factors).float() if for_weight is None else for_weight.addmm_(*factors)

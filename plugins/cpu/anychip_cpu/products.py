@@ -1,0 +1,97 @@
+"""Large matrix products on AMD's processors, where MKL reaches about half its speed when the result is wide."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip_cpu.instructions import processor_features
+
+_COLUMNS = 384
+_SMALLEST_MATRIX = 2**20
+_FEWEST_ROWS = 32
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    # oneDNN is faster still, but only if it need not rearrange either side.
+    if left.is_contiguous() and right.t().is_contiguous() and left.shape[1] < right.shape[1]:
+        return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], ""))
+    result = left.new_empty(len(left), right.shape[1])
+    for block, columns in zip(result.split(_COLUMNS, 1), right.split(_COLUMNS, 1), strict=True):
+        torch.matmul(left, columns, out=block)
+    return result
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+        for_left, for_right, _ = context.needs_input_grad
+        context.save_for_backward(left if for_right else None, right if for_left else None)
+        context.transposed = not right.is_contiguous()
+        return product(left, right) if bias is None else product(left, right).add_(bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = context.saved_tensors
+        multiply = torch.matmul if torch.is_grad_enabled() else product  # For a gradient of a gradient.
+        for_right = None
+        if left is not None:  # Laid out as the weight is, so that it need not be copied.
+            for_right = multiply(gradient.t(), left).t() if context.transposed else multiply(left.t(), gradient)
+        for_left = None if right is None else multiply(gradient, right.t())
+        return for_left, for_right, gradient.sum(0) if context.needs_input_grad[2] else None
+
+
+_multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
+
+
+def _suits(left: Any, right: Any, bias: Any, trial: bool) -> bool:
+    given = (left, right) if bias is None else (left, right, bias)
+    if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype is torch.float32 for t in given):
+        return False
+    dense = left.layout is right.layout is torch.strided and left.ndim > 1 and right.ndim == 2
+    if not dense or (bias is not None and bias.ndim != 1) or torch.is_autocast_enabled("cpu"):
+        return False
+    rows = left.shape[:-1].numel()
+    return bool(max(left.numel(), right.numel()) >= _SMALLEST_MATRIX and rows >= (1 if trial else _FEWEST_ROWS))
+
+
+class BlockedProducts(Speedup):
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        stock = linear, mm, addmm = functional.linear, torch.mm, torch.addmm
+
+        def our_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+            if not _suits(input, weight, bias, how.trial):
+                return linear(input, weight, bias)
+            return _multiply(input.flatten(0, -2), weight.t(), bias).view(*input.shape[:-1], -1)
+
+        def ours(original: Any, count: int, *args: Any, **keywords: Any) -> Any:
+            *rest, left, right = (None, None, None, *args)
+            if keywords or len(args) != count or not _suits(left, right, rest[-1], how.trial):
+                return original(*args, **keywords)
+            return _multiply(left, right, rest[-1])
+
+        functional.linear, torch.mm, torch.addmm = our_linear, partial(ours, mm, 2), partial(ours, addmm, 3)
+        try:
+            yield
+        finally:
+            functional.linear, torch.mm, torch.addmm = stock
+
+
+def create(context: SpeedupContext) -> Speedup | str:
+    # Only AMD's have SSE4a.
+    if "sse4a" not in processor_features() or not (
+        torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    ):
+        return "it gains only with MKL on an AMD processor"
+    layers = (module for module in context.model.modules() if not isinstance(module, torch.nn.Embedding))
+    if not any(
+        w.ndim == 2 and w.numel() >= _SMALLEST_MATRIX for layer in layers for w in layer.parameters(recurse=False)
+    ):
+        return "the model's matrices are too small to gain"
+    return BlockedProducts()
