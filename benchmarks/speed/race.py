@@ -18,7 +18,7 @@ PLANS = {
     "completion": (3, 5, ["stock", "accelerate", "fabric", "bare"]),
     "blocks": (2, 5, ["stock"]),
     "evaluation": (19, 5, ["stock"]),
-    "tiny": (50, 20, ["stock", "accelerate", "fabric", "bare"]),
+    "tiny": (25, 60, ["stock", "accelerate", "fabric", "bare"]),
 }
 WARM_UP = 2
 

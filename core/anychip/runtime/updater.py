@@ -1,7 +1,9 @@
 """From finished backward passes to updated weights: average, unscale, clip, step."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -22,10 +24,10 @@ class Verdict:
     values: torch.Tensor
     is_read: bool
 
-    @property
+    @cached_property
     def goes_ahead(self) -> bool:
         """Whether the schedule moves on, which it does until a step is known not to be finite."""
-        return not self.is_read or bool(self.values.isfinite().all())
+        return not self.is_read or all(map(math.isfinite, self.values.tolist()))
 
 
 class Updater:

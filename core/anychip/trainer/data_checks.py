@@ -62,6 +62,8 @@ class LabelCheck:
 
     def check(self, column: str, labels: Any) -> bool:
         """Check the labels of some rows. Returns whether any of them counts."""
+        if self.classes and isinstance(labels, list) and all(type(n) is int and 0 <= n < self.classes for n in labels):
+            return True
         if isinstance(labels, torch.Tensor):
             values, several = labels.flatten(), labels.ndim > 1 and labels.shape[1] > 1
         else:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from anychip.batching import Step, StepLayout, any_batch
+from anychip.batching import Step, StepLayout, any_batch, leaves
 from anychip.batching.padding import Padding
 from anychip.errors import AnychipError
 from anychip.parity import Weighting, unlabelled
@@ -46,7 +46,10 @@ class Stepper:
         self._layout = layout
         self._module: nn.Module | None = None
         self._padding = Padding()
+        self._model_weights = list(session.trainer.model.parameters())
+        self._operations: dict[object, float] = {}
         self._limit = RowLimit(session, "training")
+        self._counts_its_own = session.overrides("floating_point_ops")
         self._speedups = Speedups(session, training=True, loss_only=True)
         self._statistics = RunningStatistics(session.trainer.model)
         #: Whether the latest step ran out of memory and was redone.
@@ -65,7 +68,7 @@ class Stepper:
             verify_first_batch(self._session, self._padding.apply(pieces[0].batch).batch, self._updater.optimizer)
             self._choose_speedups(pieces[0].batch, len(pieces))
             self._module = self._wrap_model()
-        weights = list(dict.fromkeys([*trainer.model.parameters(), *self._updater.optimized()]))
+        weights = list(dict.fromkeys([*self._model_weights, *self._updater.optimized()]))
         loss = self._gradients(self._module, pieces, weights)
         self._parts.groups.data.all_reduce(loss)
 
@@ -107,7 +110,7 @@ class Stepper:
                 piece_loss = self._backward(module, piece)
             if piece.share:
                 loss += piece_loss
-                operations += float(trainer.floating_point_ops(piece.batch))
+                operations += self._operations_in(piece.batch)
             # Else a lazy device compiles each combination of shapes, or runs out of memory only later.
             if self._layout.accumulation > 1 or self._limit.retries or self._limit.rows:
                 backend.end_step()
@@ -115,6 +118,13 @@ class Stepper:
                 self._session.notify("on_substep_end")
         trainer.current_flos += operations
         return loss
+
+    def _operations_in(self, batch: Any) -> float:
+        """Kept for each shape, since transformers counts the model's parameters every time."""
+        shapes = tuple(leaf.shape for leaf in leaves(batch) if isinstance(leaf, torch.Tensor))
+        if shapes not in self._operations or self._counts_its_own:
+            self._operations[shapes] = float(self._trainer.floating_point_ops(batch))
+        return self._operations[shapes]
 
     def _within_limit(self, piece: Piece) -> list[Piece]:
         """For a limit that has fallen since the step was weighed. It does not communicate."""
