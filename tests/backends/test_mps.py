@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.torch_version import TorchVersion
+from torch.utils import checkpoint
 
 from anychip import AnychipError, Runtime
 from anychip.contracts import Processes
@@ -77,6 +78,15 @@ def test_a_gpu_on_which_nothing_runs_is_passed_over_loudly(mac, monkeypatch):
     monkeypatch.setattr(MpsBackend, "move", mock.Mock(side_effect=RuntimeError("MPS backend out of memory")))
     with pytest.warns(UserWarning, match="'mps' backend failed to start"):
         assert Runtime().backend.name == "cpu"
+
+
+def test_activation_checkpointing_restores_the_gpus_generator(mac, monkeypatch):
+    mps = mac()
+    Runtime()
+    monkeypatch.setattr(checkpoint, "_get_device_module", lambda _: mps)
+    checkpoint.set_device_states([0], [mps.get_rng_state()], device_type="mps")
+    mps.set_rng_state.assert_called_once_with(mps.get_rng_state.return_value)
+    assert mps._initialized is True  # Else torch saves no state.
 
 
 def test_several_processes_are_refused(mac, monkeypatch):

@@ -1,6 +1,6 @@
 """Apple's GPU, and the ways around its known wrong results."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -41,6 +41,9 @@ class MpsBackend(portable.DeviceModuleBackend):
             raise RuntimeError("the GPU got a simple sum wrong")
 
     def activate(self) -> None:
+        # Without these two, activation checkpointing draws other dropout masks when it recomputes.
+        for name, value in {"_initialized": True, "device": nullcontext}.items():
+            vars(self.module).setdefault(name, value)
         self._context.plan.record(
             "attention", "plain operations", "MPS's fused kernel has ignored dropout and given NaN for masked rows"
         )
