@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import anychip
+from anychip.testing.checks import Job, Skip, numerics
 from anychip_neuron import machine
 from backends import journey, neuron_stand_in
 from backends.machines import trainium
@@ -52,6 +53,8 @@ def reported_hazards_are_refused():
     trainer = build(CLASSIFY.model("bert", 0.1), extended(gradient_checkpointing=True), CLASSIFY.rows(4))
     with pytest.raises(anychip.AnychipError, match="activation checkpointing with dropout"):
         trainer.train()
+    with pytest.raises(Skip, match="it refuses this"):
+        numerics.recomputation(Job("neuron", "", Path()))
 
 
 def a_compile_only_run_saves_nothing():

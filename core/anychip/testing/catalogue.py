@@ -36,6 +36,7 @@ CHECKS = {
         Check("optimizer", "numerics", ("backward",)),
         Check("fused-optimizer", "numerics", ("optimizer",), optional=True),
         Check("large-shapes", "numerics", ("backward",)),
+        Check("recomputation", "numerics", ("backward", "random")),
         Check("precision", "numerics", ("backward",), optional=True),
         Check("training", "training", ("optimizer",)),
         Check("resume", "training", ("training", "random")),

@@ -103,6 +103,9 @@ module = SimpleNamespace(
     set_rng_state=lambda state, device=None: generator.set_state(state),
     get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
     _is_in_bad_fork=lambda: False,
+    # With these, activation checkpointing restores the generator before it recomputes.
+    _initialized=True,
+    device=nullcontext,
 )
 _setup_privateuseone_for_python_backend("abacus", backend_module=module)
 generator.manual_seed(torch.initial_seed())

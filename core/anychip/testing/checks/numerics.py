@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from anychip.batching import to_device
 from anychip.contracts import ModelParallel
+from anychip.errors import AnychipError
 from anychip.parity.verification import MODEL_LOSSES, Finding, compare, significant_bits
 from anychip.runtime.runtime import Runtime, parts_of
 from anychip.runtime.verifying import subject_for
-from anychip.testing.checks import Job, require
+from anychip.testing.checks import TOLERANCE, Job, Skip, require
 from anychip.testing.checks.models import FAMILIES, tiny_batch, tiny_model
 
 #: A matrix product's relative error is below this in fp32, and above it in any shorter format.
@@ -108,6 +110,30 @@ def large_shapes(job: Job) -> str:
         findings.append(_compare(runtime, family, tiny_batch(family, rows, tokens)))
         _require_passed(findings[-1], f"{family} on {rows} rows of {tokens} tokens")
     return f"with 300 rows, and with 512 tokens, gradients are within {_closest(findings, 'fp32')}"
+
+
+def recomputation(job: Job) -> str:
+    backend, gradients = job.runtime().backend, []
+    for recomputes in (False, True):
+        model = tiny_model("bert", dropout=0.2).train()
+        if recomputes:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        backend.place(model)
+        backend.seed(0)
+        try:
+            with backend.running(model):
+                model(**to_device(tiny_batch("bert"), backend)).loss.backward()
+        except AnychipError as refusal:
+            raise Skip(f"it refuses this: {refusal}") from None
+        backend.end_step()
+        gradients.append(torch.cat([weight.grad.cpu().flatten() for weight in model.parameters()]))
+    error = float((gradients[1] - gradients[0]).norm() / gradients[0].norm())
+    require(
+        error < TOLERANCE,
+        f"with activation checkpointing and dropout the gradients are off by {error:.0%}. torch repeats a device's "
+        "draws only if its module has `_initialized = True` and a `device(index)` context",
+    )
+    return "activation checkpointing repeats dropout's draws"
 
 
 def precision(job: Job) -> str:
