@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
@@ -88,6 +89,16 @@ def bf16_and_dropout_resume_exactly():
         anychip.Runtime("xla", precision="fp16")
 
 
+def activation_checkpointing_repeats_dropout():
+    backend = anychip.Runtime("xla").backend
+    for reentrant in (True, False):
+        ones = backend.move(torch.ones(64)).requires_grad_()
+        kept = checkpoint(lambda values: torch.dropout(values, 0.5, True) * values, ones, use_reentrant=reentrant)
+        kept.sum().backward()
+        backend.end_step()
+        assert torch.equal(ones.grad.cpu(), 2 * kept.detach().cpu())
+
+
 def endless_compiling_is_reported():
     args = extended(backend="xla", backend_options={"pad_shapes": False}, per_device_train_batch_size=1, max_steps=3)
     rows = [{"input_ids": [3] * length, "labels": 0} for length in (2, 3, 4)]
@@ -106,9 +117,11 @@ def the_devices_own_collectives_are_asked_for_sums():
     """XLA's CPU device cannot reduce between processes, so this checks the calls against the real signature."""
     host = mock.Mock(rank=1, size=4)
     host.split.return_value = mock.Mock(rank=0, size=2)
-    group = XlaCollectives(host, [[0, 1, 2, 3]], [0, 1, 2, 3], staged=False).split([[0, 2], [1, 3]])
+    group = XlaCollectives(host, [[0, 1, 2, 3]], [0, 1, 2, 3], staged=False, apart=True).split([[0, 2], [1, 3]])
     with mock.patch.object(xla_model, "all_reduce", autospec=True, side_effect=xla_model.all_reduce) as reduce:
+        before = metrics.counter_value("MarkStep") or 0
         group.all_reduce(torch.ones(2, device="xla"), "mean")
+        assert metrics.counter_value("MarkStep") == before + 2  # So its graph holds nothing else.
         assert group.broadcast(torch.full((1,), math.nan, device="xla"), source=1).cpu().tolist() == [0]
     expected = {"groups": [[0, 2], [1, 3]], "pin_layout": False}
     assert reduce.call_args_list == [mock.call("sum", mock.ANY, scale=scale, **expected) for scale in (0.5, 1.0)]
@@ -131,6 +144,7 @@ if __name__ == "__main__":
         tied_weights_accumulation_and_the_users_optimizer,
         a_step_that_is_not_finite_is_masked_on_the_device,
         bf16_and_dropout_resume_exactly,
+        activation_checkpointing_repeats_dropout,
         endless_compiling_is_reported,
         a_compile_only_run_saves_and_reports_nothing,
         the_devices_own_collectives_are_asked_for_sums,

@@ -14,6 +14,7 @@ from anychip import AnychipError, Runtime
 from anychip.contracts import Processes, Request
 from anychip.plan import Plan
 from anychip_neuron import machine
+from anychip_neuron.options import NeuronOptions, configure
 from backends.machines import trainium
 from support.tasks import CLASSIFY
 from support.trainers import LIKE_THE_ORACLE, build
@@ -91,6 +92,15 @@ def test_legal_layouts(instance, name, on_xla, workers, tensor, visible, message
     else:
         machine.check_layout(context, on_xla=on_xla, runtime_started=False)
         assert plan["cores"].value.startswith(f"{workers} of")
+
+
+def test_an_option_that_the_started_runtime_would_miss_is_refused():
+    context = SimpleNamespace(options=NeuronOptions(stochastic_rounding=True), plan=Plan())
+    with pytest.raises(AnychipError, match="too late.*Export NEURON_RT_STOCHASTIC_ROUNDING_EN=1"):
+        configure(context, "CACHE", runtime_started=True)
+    configure(context, "CACHE", runtime_started=False)
+    assert os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] == "1"
+    configure(context, "CACHE", runtime_started=True)
 
 
 @dataclasses.dataclass

@@ -21,7 +21,8 @@ class NativeBackend(portable.DeviceModuleBackend):
 
     def __init__(self, context: BackendContext) -> None:
         self._context = context
-        configure(context, "TORCH_NEURONX_NEFF_CACHE_DIR")
+        module = getattr(torch, "neuron", None)
+        configure(context, "TORCH_NEURONX_NEFF_CACHE_DIR", runtime_started=bool(module and module.is_initialized()))
         import_module("torch_neuronx")  # torch has done so itself, unless its autoloading is off.
         capabilities = Capabilities(
             float64=False,

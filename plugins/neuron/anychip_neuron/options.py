@@ -5,7 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from anychip import AnychipError
 from anychip.contracts import BackendContext
+
+_READ_AT_START = {
+    "logical_core_size": "NEURON_LOGICAL_NC_CONFIG",
+    "stochastic_rounding": "NEURON_RT_STOCHASTIC_ROUNDING_EN",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,23 +32,27 @@ class NeuronOptions(XlaOptions):
     logical_core_size: Literal[1, 2] | None = None
 
 
-def configure(context: BackendContext, cache_variable: str) -> None:
+def configure(context: BackendContext, cache_variable: str, *, runtime_started: bool) -> None:
     """Set what the compiler and the runtime read when they start, keeping what the user has set."""
     options: NeuronOptions = context.options
     flags = os.environ.get("NEURON_CC_FLAGS", "")
     if options.compiler_flags not in flags:
         flags += f" {options.compiler_flags}"
-    if options.logical_core_size:
-        os.environ["NEURON_LOGICAL_NC_CONFIG"] = str(options.logical_core_size)
+    for option, variable in _READ_AT_START.items():
+        if value := int(getattr(options, option) or 0):
+            if runtime_started and os.environ.get(variable) != str(value):
+                raise AnychipError(
+                    f"The backend option {option} comes too late: the Neuron runtime has started, as it does when "
+                    f"transformers.TrainingArguments is built. Export {variable}={value}, or create the Runtime first."
+                )
+            os.environ[variable] = str(value)
     # Older compilers cast fp32 products to bf16 unasked. The core size must be the runtime's.
     defaults = {"auto-cast": "none", "logical-nc-config": os.environ.get("NEURON_LOGICAL_NC_CONFIG")}
-    for flag, value in defaults.items():
-        if value and not re.search(rf"--{flag}[= ]", flags):
-            flags += f" --{flag}={value}"
+    for flag, default in defaults.items():
+        if default and not re.search(rf"--{flag}[= ]", flags):
+            flags += f" --{flag}={default}"
     os.environ["NEURON_CC_FLAGS"] = flags.strip()
     if options.cache_dir:
         os.environ[cache_variable] = options.cache_dir
-    if options.stochastic_rounding:
-        os.environ["NEURON_RT_STOCHASTIC_ROUNDING_EN"] = "1"
     context.plan.record("compiler flags", flags.strip(), "NEURON_CC_FLAGS, backend_options, and no silent casts")
     context.plan.record("compile cache", os.environ.get(cache_variable, "the SDK's default"), cache_variable)

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,13 @@ from anychip_neuron.options import configure
 
 _MASK_MODULES = ("transformers.masking_utils", "transformers.modeling_attn_mask_utils")
 _TRACING_TESTS = ("is_torchdynamo_compiling", "is_tracing")
+#: What torch's activation checkpointing needs of `torch.xla`, which torch-xla does not provide.
+_DEVICE_MODULE = SimpleNamespace(
+    _initialized=True,
+    device=nullcontext,
+    get_rng_state=lambda device=None: xla_model.get_rng_state(),
+    set_rng_state=lambda state, device=None: xla_model.set_rng_state(state),
+)
 
 
 def on_host() -> bool:
@@ -40,7 +48,12 @@ class XlaBackend(Backend):
 
     def activate(self) -> None:
         self.device = torch_xla.device()
-        self._context.plan.record("PJRT device", torch_xla.runtime.device_type(), "from PJRT_DEVICE")
+        vars(torch).setdefault("xla", _DEVICE_MODULE)
+        plan, kind = self._context.plan, torch_xla.runtime.device_type()
+        plan.record("PJRT device", kind, "from PJRT_DEVICE")
+        if kind == "TPU":
+            import_module("torch_xla.backends").set_mat_mul_precision("highest")
+            plan.record("fp32 products", "exact", "by default a TPU rounds their inputs to bf16")
 
     def place(self, model: torch.nn.Module) -> None:
         # Moving makes new parameters even when they are there already, which an optimizer would not know.
@@ -91,6 +104,6 @@ class NeuronXlaBackend(XlaBackend):
             raise AnychipError(
                 f"The neuron backend needs PJRT_DEVICE=NEURON, and it is {device}. Unset it, or use the xla backend."
             )
-        configure(context, "NEURON_COMPILE_CACHE_URL")
+        configure(context, "NEURON_COMPILE_CACHE_URL", runtime_started=torch_xla._XLAC._xla_runtime_is_initialized())
         machine.check_layout(context, on_xla=True, runtime_started=torch.distributed.is_initialized())
         super().__init__(context)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch_xla
 from torch_xla.core import xla_model
 
-from anychip import portable
+from anychip import AnychipError, portable
 from anychip.contracts import Collectives, Context, Reduction
 from anychip_neuron.xla import on_host
 
@@ -25,9 +25,13 @@ T = TypeVar("T")
 
 
 class XlaCollectives(Collectives):
-    def __init__(self, host: Collectives, mesh: list[list[int]], own: list[int], staged: bool) -> None:
-        """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this process's."""
-        self._host, self._mesh, self._own, self._staged = host, mesh, own, staged
+    def __init__(self, host: Collectives, mesh: list[list[int]], own: list[int], staged: bool, apart: bool) -> None:
+        """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this process's.
+
+        `apart` gives each collective a graph of its own. Neuron fails if one process loads a new graph with a
+        collective, as for a new length, while another runs an old one.
+        """
+        self._host, self._mesh, self._own, self._staged, self._apart = host, mesh, own, staged, apart
         self.rank, self.size = host.rank, host.size
 
     def _by_host(self, tensor: torch.Tensor) -> bool:
@@ -38,7 +42,12 @@ class XlaCollectives(Collectives):
         if self._by_host(tensor):
             return self._host.all_reduce(_on_host(tensor), op).to(tensor.device)
         kind, scale = ("sum", 1 / self.size) if op == "mean" else (op, 1.0)
-        return torch.as_tensor(xla_model.all_reduce(kind, tensor, scale=scale, groups=self._mesh, pin_layout=False))
+        if self._apart:
+            torch_xla.sync()
+        reduced: torch.Tensor = xla_model.all_reduce(kind, tensor, scale=scale, groups=self._mesh, pin_layout=False)
+        if self._apart:
+            torch_xla.sync()
+        return reduced
 
     @torch.no_grad()
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
@@ -72,7 +81,7 @@ class XlaCollectives(Collectives):
     def split(self, members: Sequence[Sequence[int]]) -> Collectives:
         mesh = [[group[rank] for rank in ranks] for group in self._mesh for ranks in members]
         own = next(group for group in mesh if self._own[self.rank] in group)
-        return XlaCollectives(self._host.split(members), mesh, own, self._staged)
+        return XlaCollectives(self._host.split(members), mesh, own, self._staged, self._apart)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -89,7 +98,13 @@ def join_processes(context: Context) -> XlaCollectives:
     host = portable.collectives_offer("gloo").create(context)
     if staged:
         context.plan.record("collectives", "gloo", "XLA's CPU device has none, so tensors are staged through the host")
+    elif (seen := torch_xla.runtime.world_size()) != host.size:  # Its collectives would leave the others out.
+        raise AnychipError(
+            f"{host.size} processes are running, but XLA's runtime knows of {seen}. Start them with torchrun, and "
+            "create the Runtime before anything else uses the device."
+        )
     else:
         context.plan.record("collectives", "xla", "with gloo for objects, integers and barriers")
     ranks = list(range(host.size))
-    return XlaCollectives(host, [ranks], ranks, staged)
+    # Tensor parallel reduces in every layer, which would cut a step into hundreds of graphs.
+    return XlaCollectives(host, [ranks], ranks, staged, apart=context.request.tensor_parallel_size == 1)
