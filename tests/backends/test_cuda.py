@@ -144,6 +144,21 @@ def test_tf32_is_off_unless_asked_for_and_off_in_trials(gpus):
         Runtime(backend_options={"tf32": True})
 
 
+def test_tf32_that_transformers_turned_on_is_off_for_convolutions_too(gpus):
+    gpus()
+    torch.backends.fp32_precision = "tf32"  # As plain arguments do for torch_compile=True.
+    Runtime()
+    assert "tf32" not in (torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
+    assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (False, "highest")
+
+
+def test_a_stock_checkpoint_of_several_processes_holds_a_generator_for_each_gpu(gpus):
+    cuda = gpus(2)
+    backend = Runtime(backend_options={"device_index": 1}).backend
+    backend.set_rng_state([torch.tensor([0]), torch.tensor([1])])
+    cuda.set_rng_state.assert_called_once_with(torch.tensor([1]), backend.device)
+
+
 @pytest.mark.parametrize(("visible", "index"), [(4, 2), (1, 0)])
 def test_each_process_takes_the_gpu_of_its_local_rank_and_joins_by_nccl(gpus, monkeypatch, visible, index):
     gpus(visible)

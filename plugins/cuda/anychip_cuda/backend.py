@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -61,6 +62,10 @@ class CudaBackend(DeviceModuleBackend):
             plan.record("idle GPUs", count - 1, advice)
             warnings.warn(advice, stacklevel=2)
 
+    def set_rng_state(self, state: Any) -> None:
+        """The stock Trainer, in several processes, saves a list with the state of every visible GPU."""
+        super().set_rng_state(state[(self.device.index or 0) % len(state)] if isinstance(state, list) else state)
+
     @contextmanager
     def exact(self) -> Iterator[None]:
         _allow_tf32(False)
@@ -74,6 +79,8 @@ def _allow_tf32(allowed: bool) -> None:
     """The older flags set the newer ones too. Setting only the newer makes reading the older raise."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        # transformers sets this one, for torch_compile too, and cuDNN would go on following it.
+        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
 
 
