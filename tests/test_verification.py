@@ -172,6 +172,18 @@ def test_a_loss_that_cannot_run_on_the_host_gives_way_to_the_models_own():
         trainer.train()
 
 
+def test_float64_inputs_are_cast_for_the_host_as_they_are_for_the_device():
+    class Regression(nn.Linear):
+        def forward(self, features, labels):
+            return {"loss": nn.functional.mse_loss(super().forward(features), labels)}
+
+    rows = [{"features": np.full(3, number / 4), "labels": np.ones(1)} for number in range(4)]
+    trainer = trainer_on(lambda context: Right(context, float64=False), Regression(3, 1), rows)
+    trainer.data_collator = torch.utils.data.default_collate
+    with pytest.warns(UserWarning, match="no float64"):
+        assert outcome(trainer)[0] == "passed"
+
+
 def test_a_batch_that_is_already_learnt_is_checked_with_a_made_up_loss():
     model = CLASSIFY.model("bert")
     model.classifier.bias.data[0] = 30

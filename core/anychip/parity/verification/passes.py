@@ -130,13 +130,17 @@ class Passes:
             model.train(self.training)
             yield
 
+    def _for_the_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        narrowed = tensor.dtype is torch.float64 and not self.subject.backend.capabilities.float64
+        return on_host(tensor.float() if narrowed else tensor)
+
     def on_host(self, around: Context = nullcontext) -> tuple[float, dict[str, torch.Tensor]]:
         """The loss, and the gradients by name."""
 
         def work() -> float:
             self.twin.take_gradients()
             with self._undisturbed(self.twin.model), self.twin.lent(), around():
-                loss = self.loss(self.twin.model, map_tensors(on_host, self.batch), _HOST)
+                loss = self.loss(self.twin.model, map_tensors(self._for_the_host, self.batch), _HOST)
                 loss.backward()
             return loss.item()
 
