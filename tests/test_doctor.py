@@ -36,6 +36,17 @@ def test_the_report_on_a_backend_that_works(in_this_process, monkeypatch, capsys
         assert re.search(f"^{line}", report, re.MULTILINE), line
 
 
+def test_hardware_that_cannot_be_used_is_in_the_last_line(in_this_process, capsys):
+    def create(context):
+        raise OSError("the driver is too old")
+
+    register_backend("stalled", create=create)
+    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="next best"):
+        patch.setattr("anychip.cli.doctor.selected", lambda _: [])
+        assert main(["doctor"]) == 0
+    assert re.fullmatch("Training works on 'cpu', but .*driver is too old.*", capsys.readouterr().out.splitlines()[-1])
+
+
 def test_a_chosen_backend_that_computes_wrongly_fails(in_this_process, capsys):
     register_backend("unsound", create=with_kernel("silu_backward", times(2)))
     assert main(["doctor"]) == 1

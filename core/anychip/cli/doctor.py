@@ -45,8 +45,20 @@ def run(options: argparse.Namespace) -> int:
         plan = [(topic, str(made["value"]), made["reason"]) for topic, made in report["plan"].items()]
         _section("Plan", format_table(("decision", "value", "reason"), plan) if plan else "None could be made.")
         _section("Training check", conformance.table(report["checks"]))
-        print("All is well." if report["passed"] else "Something is wrong: see FAILED above.")
+        print(_conclusion(report))
     return 0 if report["passed"] else 1
+
+
+def _conclusion(report: dict[str, Any]) -> str:
+    if not report["passed"]:
+        return "Something is wrong: see FAILED above."
+    idle = [made["reason"] for made in report["plan"].values() if made["value"] == "passed over"]
+    chosen = report["plan"]["backend"]["value"]
+    return (
+        " ".join([f"Training works on {chosen!r}, but other hardware here is unused.", *idle])
+        if idle
+        else "All is well."
+    )
 
 
 def _section(title: str, text: str) -> None:
