@@ -4,8 +4,11 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
 # One worker takes the launches of several processes, and the other everything else.
 PYTEST_ARGS ?= -q -n 2 --dist loadfile
+# Most of pip's time goes on compiling files that are never imported, so Python compiles each on first use.
+INSTALL = install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-xla test-install lint benchmark
+.PHONY: demo test test-slow test-ecosystem test-oldest test-xla test-install lint
 
 demo: .venv/.ready
 	rm -rf runs/demo
@@ -15,10 +18,16 @@ demo: .venv/.ready
 		--num-train-epochs 10 --learning-rate 1e-4 --save-strategy no
 
 test: .venv/.ready
-	.venv/bin/pytest $(PYTEST_ARGS)
+	.venv/bin/pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-slow: .venv/.ready
+	.venv/bin/pytest -m slow $(PYTEST_ARGS)
+
+test-ecosystem: .venv/.ecosystem
+	.venv/bin/pytest tests/ecosystem $(PYTEST_ARGS)
 
 test-oldest: .venv-oldest/.ready
-	.venv-oldest/bin/pytest $(PYTEST_ARGS)
+	.venv-oldest/bin/pytest -m 'not slow' $(PYTEST_ARGS)
 
 test-xla: .venv-oldest/.ready
 	PJRT_DEVICE=CPU .venv-oldest/bin/anychip conformance xla
@@ -26,21 +35,22 @@ test-xla: .venv-oldest/.ready
 test-install: .venv/.ready
 	PYTHON=$(PYTHON) bash .ci/install-and-train
 
-lint: .venv/.ready
+lint: .venv/.ecosystem
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-logo
 
-benchmark: .venv/.ready
-	.venv/bin/torchrun --standalone --nproc-per-node 2 benchmarks/scaling_out.py
-
 .venv/.ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet -r requirements/dev.txt -e '.[test,lint]'
+	.venv/bin/pip $(INSTALL) -r requirements/dev.txt -e '.[test]'
+	touch $@
+
+.venv/.ecosystem: .venv/.ready
+	.venv/bin/pip $(INSTALL) -r requirements/dev.txt -e '.[test,test-ecosystem,lint]'
 	touch $@
 
 .venv-oldest/.ready: pyproject.toml requirements/oldest.txt
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet -r requirements/oldest.txt -e '.[test]'
+	.venv-oldest/bin/pip $(INSTALL) -r requirements/oldest.txt -e '.[test]'
 	touch $@

@@ -203,5 +203,6 @@ def test_a_hand_written_loop_gets_the_same():
     assert folders.numbered(Path("out")) == [Path("out/checkpoint-3")]
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_crash_campaign():
     assert "8 kills" in python(ROOT / "benchmarks/crash_campaign.py", "--kills=8", "--seed=1").stdout

@@ -19,6 +19,8 @@ from support import ROOT, oracle
 from support.files import train_command
 from support.plugins import ON_THE_CPU, python
 
+JOBS = {2: (), 4: pytest.mark.slow, "xla": ()}
+
 
 def free_port():
     with socket.socket() as listener:
@@ -64,7 +66,10 @@ def faults(tmp_path_factory):
     return of_job
 
 
-@pytest.mark.parametrize(("size", "name"), [(size, name) for size in (2, 4, "xla") for name in cases_for(size)])
+@pytest.mark.parametrize(
+    ("size", "name"),
+    [pytest.param(size, name, marks=marks) for size, marks in JOBS.items() for name in cases_for(size)],
+)
 def test_in_every_process(faults, size, name):
     """Four processes run as two nodes."""
     if size == "xla":
@@ -76,6 +81,7 @@ def test_in_every_process(faults, size, name):
     assert not any(codes), ending
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_killed_ends_the_job_on_the_other_node(tmp_path):
     Path("dying.py").write_text("""
 import os, signal, transformers
@@ -105,12 +111,14 @@ def assert_like_one_process():
     assert results[0] == pytest.approx(results[1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_nproc_starts_torchrun():
     done = python("-m", "anychip", *train_command(*STEPS, "--nproc", "2", "--zero-1"))
     assert done.stderr.count("optimizer state is cut in 2") == done.stdout.count("The model is in out") == 1
     assert_like_one_process()
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_fsdp():
     launch = ["--use_fsdp", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     done = python("-m", "accelerate.commands.launch", *launch, "-m", "anychip", *train_command(*STEPS))

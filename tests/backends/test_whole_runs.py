@@ -21,6 +21,7 @@ def test_on_xlas_cpu_device():
     assert report_of("backends.on_xla", **ON_XLA)["classification"]["device"] == "xla"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="a device in pure Python needs a newer torch")
 def test_native_neuron_on_its_stand_in():
     assert "classification" in report_of("backends.on_neuron_stand_in")

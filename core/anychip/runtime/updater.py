@@ -163,5 +163,7 @@ def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
-    if gradients:
-        torch._foreach_mul_(gradients, factor)
+    # A model with a device map has gradients on several devices.
+    for device in {gradient.device for gradient in gradients}:
+        there = [gradient for gradient in gradients if gradient.device == device]
+        torch._foreach_mul_(there, factor.to(device) if isinstance(factor, torch.Tensor) else factor)

@@ -132,6 +132,9 @@ class Session:
     def _asked_step_rows(self, piece_rows: int) -> int:
         settings, parts = self.settings(), self.parts
         devices = parts.groups.data.size if parts.processes.size > 1 else parts.backend.capabilities.stock_devices
+        # The stock Trainer gives a model that has spread itself over the devices one batch, not one for each.
+        spread = len(set(getattr(getattr(self.trainer, "model", None), "hf_device_map", {}).values())) > 1
+        devices = 1 if spread and parts.processes.size == 1 else devices
         return settings.effective_batch_size or piece_rows * settings.accumulation * devices
 
     def record_step_layout(self, layout: StepLayout) -> None:
