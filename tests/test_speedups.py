@@ -15,7 +15,7 @@ import anychip
 from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
-from support.faults import fits
+from support.faults import At, fits
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, TRANSLATE, Stream, Task, collate
 from support.trainers import ADAMW, build, extended, logged
 
@@ -99,6 +99,12 @@ def mean_pooling(masked):
     return loss
 
 
+def pooling_unit_vectors(model, batch):
+    hidden = model.bert(batch["input_ids"], attention_mask=batch["attention_mask"])[0]
+    units = hidden / hidden.norm(dim=-1, keepdim=True) * batch["attention_mask"][..., None]
+    return functional.cross_entropy(model.classifier(units.mean(1)), batch["labels"])
+
+
 def with_negatives(model, batch):
     logits = model(**batch).logits
     return functional.cross_entropy(logits @ logits.T, torch.arange(len(logits)))
@@ -171,6 +177,7 @@ def test_padding_is_computed_where_it_matters(case):
         (CLASSIFY, CLASSIFY, class_weighted),
         (TAG, TAG, by_rows),
         (TAG, CLASSIFY, mean_pooling(masked=True)),
+        (TAG, CLASSIFY, pooling_unit_vectors),
     ],
 )
 def test_a_loss_of_the_whole_batch_still_sees_the_whole_batch(model, task, loss, speedup):
@@ -183,6 +190,61 @@ def test_a_later_batch_that_is_padded_otherwise_is_computed_in_full(later):
     rows = CAUSAL.rows(16)
     trainer = trains_like_a_plain_loop(CAUSAL.model("gpt2"), rows, lambda b: (later if b == rows[8:] else collate)(b))
     assert ("packing" in used(trainer), trainer.plan["speed-ups held back"].value) == (True, "1 batches")
+
+
+def test_a_loss_that_begins_to_read_the_padding_warns_and_gets_it():
+    class Ramping(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            return output.loss + self.state.global_step * output.logits.square().mean()
+
+    settings = {"learning_rate": 0.0, "max_steps": 3}
+    fast, slow = (
+        build(TAG.model("bert"), extended(speedups=on, **settings), TAG.rows(12), Ramping) for on in (True, False)
+    )
+    with pytest.warns(UserWarning, match="has begun to read"):
+        fast.train()
+    slow.train()
+    assert logged(fast)[2] == pytest.approx(logged(slow)[2], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["model.layers.0", "lm_head"])
+def test_a_hook_that_is_added_later_sees_the_usual_shapes(name):
+    model, shapes = CAUSAL.model("llama"), []
+    hook = At(
+        "on_step_begin",
+        1,
+        lambda: model.get_submodule(name).register_forward_hook(lambda *a: shapes.append(a[2].shape)),
+    )
+    build(model, extended(speedups=True), CAUSAL.rows(8), callbacks=[hook]).train()
+    assert [(len(shape), shape[0], shape[-1]) for shape in shapes] == [(3, 4, 48 if name == "lm_head" else 16)]
+
+
+def test_the_hooks_of_autocast_do_not_bring_the_logits_back():
+    model, widths = CAUSAL.model("llama"), []
+    model.lm_head.forward = lambda hidden: widths.append(hidden.shape[1]) or hidden @ model.lm_head.weight.T
+    trainer = build(model, extended(speedups=True, bf16=True), CAUSAL.rows(4))
+    trainer.train()
+    assert ("labelled_head" in used(trainer), len(widths)) == (True, 1)  # The trial's plain pass.
+
+
+def test_models_that_change_with_the_width_of_a_batch():
+    rope = {"type": "longrope", "short_factor": [1.0] * 2, "long_factor": [4.0] * 2}
+    model = CAUSAL.model("phi3", max_position_embeddings=128, original_max_position_embeddings=40, rope_scaling=rope)
+    trains_like_a_plain_loop(model, CAUSAL.rows(32, longest=70))
+    sparse = transformers.AutoConfig.for_model(
+        "big_bird",
+        vocab_size=48,
+        hidden_size=12,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        block_size=4,
+        num_random_blocks=1,
+        num_labels=3,
+    )
+    model = transformers.BigBirdForSequenceClassification(sparse)
+    build(model, extended(speedups=True), CLASSIFY.rows(4, longest=70)).train()
+    assert model.bert.attention_type == "block_sparse"
 
 
 def test_what_a_short_trial_could_not_show_is_not_left_to_it():

@@ -109,15 +109,23 @@ class Speedups:
                 made[offer.name] = offer.create(context)
             except Exception as error:
                 made[offer.name] = f"it failed to start ({describe(error)})"
+        # Processes may differ, as when a tracker hooks the model in the first alone, but they make the trial together.
+        refusals = {name: each for name, each in made.items() if isinstance(each, str)}
+        for theirs in reversed(parts.groups.world.all_gather_object(refusals)):
+            made.update(theirs)
         return made
 
     def _obstacle(self) -> str | None:
         session, parts = self._session, self._session.parts
         small = sum(weight.numel() for weight in session.trainer.model.parameters()) < _FEWEST_WEIGHTS
+        modules = [vars(module) for module in session.trainer.model.modules()]
+        compiled = any(each.get("_compiled_call_impl") or "_orig_mod" in each["_modules"] for each in modules)
+        sparse = any(each.get("attention_type") == "block_sparse" for each in modules)
         obstacles = {
             "the model is too small to gain; speedups=True uses them anyway": small and not parts.request.speedups,
             "the model is sharded": parts.new_model_parallel is not None,
-            "the model is compiled": self._training and session.settings().compile is not None,
+            "the model is compiled": compiled or (self._training and session.settings().compile is not None),
+            "short rows would switch the model from sparse to full attention for good": sparse,
             "weights in half precision would hide a wrong gradient": session.has_half_precision_weights(),
             "prediction_step is overridden": not self._training and session.overrides("prediction_step"),
             "this run only compiles": not parts.backend.capabilities.real_results,
@@ -130,8 +138,12 @@ class Speedups:
             return Verdicts(name, None, dict.fromkeys(usable, "a batch is not a dictionary, so nothing could be tried"))
         token = getattr(session.trainer.processing_class, "pad_token_id", None)
         padding = session.wanted_padding(1)
-        kind = BatchKind.of(batch, padding if token is None else replace(padding, token=token))
-        sample = kind.sample(batch) if kind.fillers else next(samples(batch, None, LabelRules())).whole
+        try:
+            kind = BatchKind.of(batch, padding if token is None else replace(padding, token=token))
+            sample = kind.sample(batch) if kind.fillers else next(samples(batch, None, LabelRules())).whole
+        except Exception:
+            logger.debug("No sample could be cut from a batch", exc_info=True)
+            return Verdicts(name, None, dict.fromkeys(usable, "a batch cannot be cut by rows, so nothing was tried"))
         if not session.parts.request.speedups and batches * _size(batch) < _FEWEST_TRIALS * _size(sample):
             return Verdicts(name, None, dict.fromkeys(usable, "the run is too short to win back the trial"))
         with undisturbed(session, session.trainer.model, self._training):

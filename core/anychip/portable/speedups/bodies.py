@@ -1,6 +1,7 @@
 """What the speed-ups that skip padding share. They replace a model's body, so its head and loss see a whole batch."""
 
 import inspect
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -42,22 +43,36 @@ def groups(lengths: Sequence[int], cost_of_row: Callable[[int], float], cost_of_
     return best[len(lengths)][1]
 
 
-def blank(like: torch.Tensor, shape: Sequence[int], trial: bool) -> torch.Tensor:
-    """What stands at the positions that are not computed. In a trial it is loud, so that any reader is found out."""
-    if not trial:
-        return like.new_zeros(shape)
-    return (30 * torch.arange(shape[-1], device=like.device).sin()).to(like.dtype).expand(*shape).clone()
-
-
 class BodySpeedup(Speedup, ABC):
     def __init__(self, model: nn.Module) -> None:
         self.owners = {body_of(owner): owner for owner in pretrained_models(model)}
         self._first = {body: next(iter(inspect.signature(body.forward).parameters), "") for body in self.owners}
         self._idle: str | None = None
+        self._blanks_are_read = False
 
     @abstractmethod
     def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
         """The body's output for right-padded rows of these lengths. `forward` is what it would run otherwise."""
+
+    def blank(self, like: torch.Tensor, shape: Sequence[int], trial: bool) -> torch.Tensor:
+        """What stands at the positions that are not computed. In a trial it is loud, so that any reader is found out.
+
+        It is never zero, since a loss may divide by each token's norm before it masks the padding.
+        """
+        token = ((30 if trial else 1) * torch.arange(shape[-1], device=like.device).cos()).to(like.dtype)
+        if like.requires_grad and not trial:
+            token.requires_grad_().register_hook(self._notice_reading)  # type: ignore[no-untyped-call]
+        return token.expand(*shape).clone()
+
+    def _notice_reading(self, gradient: torch.Tensor) -> None:
+        """A term of the loss may have had no weight yet at the trial."""
+        if gradient.nan_to_num(0, 0, 0).any() and not self._blanks_are_read:
+            self._blanks_are_read = True
+            warnings.warn(
+                "The loss has begun to read positions that a speed-up leaves out, such as padding, so this pass's "
+                "gradient is not exact. They are computed from here on; speedups=False does that from the start.",
+                stacklevel=2,
+            )
 
     @contextmanager
     def for_pass(self, how: Pass) -> Iterator[None]:
@@ -77,6 +92,8 @@ class BodySpeedup(Speedup, ABC):
         wants = [name for name in ("output_attentions", "output_hidden_states") if getattr(body.config, name, False)]
         if len(args) > 1 or others or wants or keywords.get("return_dict") is False:
             self._idle = f"the model's body is given {', '.join(sorted(others) or wants) or 'other inputs'}"
+        elif self._blanks_are_read or watched(body):  # A callback may add a hook at any step.
+            self._idle = "the padding is read, or the model's layers have hooks"
         elif (lengths := _lengths(inputs, how)) is None:
             self._idle = "the inputs are not rows of tokens with ordinary padding on the right"
         else:

@@ -51,6 +51,10 @@ class _HeadAndLoss(torch.autograd.Function):
 _head_and_loss: Callable[..., Tensor] = _HeadAndLoss.apply
 
 
+def _has_readers(owner: Any) -> bool:
+    return has_hooks(owner) or has_hooks(owner.get_output_embeddings())
+
+
 class CausalHead(Speedup):
     def __init__(self, owner: Any, logits_at_once: int) -> None:
         self._owner, self._head = owner, owner.get_output_embeddings()
@@ -70,7 +74,7 @@ class CausalHead(Speedup):
     def _forward(self, forward: Any, *args: Any, **keywords: Any) -> Any:
         embeddings = self._owner.get_input_embeddings()
         with ExitStack() as stack:
-            if keywords.get("labels") is not None:
+            if keywords.get("labels") is not None and not _has_readers(self._owner):
                 stack.enter_context(patched(self._head, "forward", self._pass_on))
                 stack.enter_context(patched(self._owner, "_loss_function", self._loss))
                 stack.callback(setattr, self, "_hidden", None)
@@ -80,8 +84,8 @@ class CausalHead(Speedup):
             return forward(*args, **keywords)
 
     def _pass_on(self, hidden: Tensor) -> Tensor:
-        self._hidden = hidden
-        return hidden
+        self._hidden = hidden.float()  # Else under autocast a model's own cast of its logits would make a copy.
+        return self._hidden
 
     def _loss(
         self,
@@ -121,8 +125,8 @@ class MaskedHead(Speedup):
         return None if self._used else "the model is given no labels"
 
     def _forward(self, forward: Any, *args: Any, labels: Tensor | None = None, **keywords: Any) -> Any:
-        if labels is None:
-            return forward(*args, **keywords)
+        if labels is None or _has_readers(self._owner):
+            return forward(*args, labels=labels, **keywords)
         self._used, labelled = True, labels != _IGNORED
 
         def select(body: nn.Module, inputs: object, output: Any) -> None:
@@ -136,7 +140,7 @@ def create(context: SpeedupContext, logits_at_once: int) -> Speedup | str:
     model: Any = getattr(context.model, "get_base_model", lambda: context.model)()  # Inside PEFT's wrapper.
     if pretrained_models(model) != [model] or not is_stock(model) or model.get_output_embeddings() is None:
         return "the model is not one of transformers' language models"
-    if not context.loss_only or any(map(has_hooks, {model, context.model, model.get_output_embeddings()})):
+    if not context.loss_only or _has_readers(model) or has_hooks(context.model):
         return "the logits may be read, by metrics, hooks or a loss of your own"
     if type(model).__name__.endswith("ForMaskedLM"):
         return MaskedHead(model)

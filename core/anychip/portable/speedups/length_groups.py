@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from anychip.contracts import Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, blank, groups, watched
+from anychip.portable.speedups.bodies import BodySpeedup, groups, watched
 
 _CACHES = ("past_key_values", "cache")
+# Beyond these, rotary embeddings may be stretched by the batch's width, which a trial's short rows cannot show.
+_USUAL_WIDTHS = ("max_position_embeddings", "original_max_position_embeddings")
 
 
 class LengthGroups(BodySpeedup):
@@ -19,14 +21,15 @@ class LengthGroups(BodySpeedup):
         order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
         cuts = groups([lengths[row] for row in order], float, 0 if trial else self._tokens_per_group)
         rows, width = inputs["input_ids"].shape
-        if len(cuts) == 1 and max(lengths) == width:
+        stretched = any(width > (getattr(body.config, name, None) or width) for name in _USUAL_WIDTHS)
+        if stretched or (len(cuts) == 1 and max(lengths) == width):
             return forward(**inputs)
         members = [[order[place] for place in cut] for cut in cuts]
         outputs = [forward(**{n: v[group, : lengths[group[0]]] for n, v in inputs.items()}) for group in members]
         if others := outputs[0].keys() - {"last_hidden_state", "pooler_output", *_CACHES}:
             raise ValueError(f"the model's body also gives {min(others)}")
         first = outputs[0].last_hidden_state
-        joined = {"last_hidden_state": blank(first, (rows, width, first.shape[-1]), trial)}
+        joined = {"last_hidden_state": self.blank(first, (rows, width, first.shape[-1]), trial)}
         for group, output in zip(members, outputs, strict=True):
             joined["last_hidden_state"][group, : lengths[group[0]]] = output.last_hidden_state
         if "pooler_output" in outputs[0]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.checkpoint import checkpoint
 
 from anychip.contracts import Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, blank, watched
+from anychip.portable.speedups.bodies import BodySpeedup, watched
 from anychip.portable.speedups.packed_attention import Packed
 from anychip.portable.speedups.packed_families import FAMILIES
 from anychip.portable.speedups.patching import has_hooks, is_stock
@@ -17,7 +17,7 @@ class Packing(BodySpeedup):
         super().__init__(context.model)
         self._costs = (scores_per_group, fused_dropout)
         self._only_first = {
-            body: type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner) and not has_hooks(body)
+            body: type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner)
             for body, owner in self.owners.items()
         }
 
@@ -27,7 +27,8 @@ class Packing(BodySpeedup):
         if width > (getattr(body.config, "sliding_window", None) or width):
             return forward(**inputs)
         packed = Packed(lengths, width, inputs["input_ids"].device, *self._costs)
-        only_first, layers = family.classifies_by_first and self._only_first[body], family.layers(body)
+        layers = family.layers(body)
+        only_first = family.classifies_by_first and self._only_first[body] and not has_hooks(body)
         tokens, shared = family.embed(body, inputs, packed)
         for layer in layers:
             run = family.run_layer
@@ -37,7 +38,7 @@ class Packing(BodySpeedup):
         if family.final_norm:
             tokens = getattr(body, family.final_norm)(tokens)
         places = packed.places[packed.firsts] if only_first else packed.places
-        hidden = blank(tokens, (rows * width, tokens.shape[-1]), trial).index_copy_(0, places, tokens)
+        hidden = self.blank(tokens, (rows * width, tokens.shape[-1]), trial).index_copy_(0, places, tokens)
         outputs = {"last_hidden_state": hidden.view(rows, width, -1)}
         if getattr(body, "pooler", None) is not None:
             outputs["pooler_output"] = body.pooler(outputs["last_hidden_state"])

@@ -7,6 +7,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Ours are for autocast and data parallel. transformers' stay once hidden states were asked for, and idle.
+_HARMLESS_HOOKS = ("anychip.", "transformers.utils.output_capturing")
+
 
 @contextmanager
 def patched(target: object, name: str, value: object) -> Iterator[None]:
@@ -34,4 +38,5 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(value for name, value in vars(module).items() if name.startswith(("_forward_", "_backward_")))
+    hooks = (getattr(hook, "func", hook) for kind in _HOOKS for hook in vars(module)[kind].values())
+    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks)
