@@ -1,16 +1,19 @@
 """Running out of memory, steps that are not finite, and signals."""
 
 import math
+import os
 import resource
 import signal
 import sys
 import warnings
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 from anychip import AnychipError
+from anychip.trainer import stopping
 from support import oracle
 from support.faults import At, fits
 from support.saving import checkpoints, trainer_for
@@ -209,3 +212,22 @@ def test_a_second_signal_stops_at_once():
     with pytest.raises(KeyboardInterrupt):
         trainer_for(callbacks=[At("on_step_begin", 0, twice)]).train()
     assert checkpoints() == []
+
+
+def test_a_signal_that_comes_twice_at_once_is_one(monkeypatch):
+    def send(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(sleep=send))
+    with pytest.raises(SystemExit):
+        trainer_for({"save_strategy": "no"}, callbacks=[At("on_step_begin", 0, send)]).train()
+    assert checkpoints() == ["checkpoint-1"]
+
+
+def test_a_forked_child_gets_the_signal_that_ends_it(monkeypatch):
+    def as_a_child():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(os, "getpid", lambda: 0)
+            signal.raise_signal(signal.SIGINT)
+
+    trainer_for({"max_steps": 1}, callbacks=[At("on_step_begin", 0, as_a_child)]).train()

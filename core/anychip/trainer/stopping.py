@@ -3,11 +3,14 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# One request may come twice within this many seconds: to the process group, and passed on by a launcher.
+_ECHO = 0.2
 
 
 class Interrupted(SystemExit, KeyboardInterrupt):
@@ -43,18 +46,32 @@ class Stop:
         if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other.
             yield
             return
-        before = {number: signal.signal(number, self._receive) for number in _SIGNALS}
-        try:
-            yield
-        finally:
+        listener, before = os.getpid(), {number: signal.getsignal(number) for number in _SIGNALS}
+
+        def restore() -> None:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+        def receive(number: int, frame: Any) -> None:
+            if os.getpid() != listener:  # A forked child, such as a pool's worker, has no step to finish.
+                restore()
+                signal.raise_signal(number)
+            elif self._received is None:
+                self._receive(number)
+
+        try:
+            for number in _SIGNALS:
+                signal.signal(number, receive)
+            yield
+        finally:
+            restore()
             late, self._received, self.agreed = self._received, None, None
         if late is not None:
             signal.raise_signal(late)
 
-    def _receive(self, number: int, frame: Any) -> None:
+    def _receive(self, number: int) -> None:
         self._received = number
+        time.sleep(_ECHO)
         # By the default action, a second SIGTERM ends even a process that is waiting for the others.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
