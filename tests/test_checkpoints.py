@@ -184,9 +184,31 @@ def with_lora():
     return peft.get_peft_model(CAUSAL.model("llama"), peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
 
 
-@pytest.mark.parametrize("model", [Tied, with_lora, lambda: CAUSAL.model("gpt2"), lambda: CAUSAL.model("mixtral")])
+def with_lora_and_a_norm():
+    model = with_lora()
+    model.base_model.model.model.norm.requires_grad_()
+    return model
+
+
+@pytest.mark.parametrize(
+    "model", [Tied, with_lora, with_lora_and_a_norm, lambda: CAUSAL.model("gpt2"), lambda: CAUSAL.model("mixtral")]
+)
 def test_models_whose_saved_weights_differ_from_their_own(model):
     whole, resumed = (build(model(), plain(**{**SAVING, "max_steps": 2}), CAUSAL.rows(8)) for _ in range(2))
+    whole.train()
+    resumed.train("out/checkpoint-1")
+    assert_same_weights(resumed.model, whole.model, 0)
+
+
+def test_a_run_that_is_made_longer_follows_the_new_schedule_at_once():
+    trainer_for({"max_steps": 1}).train()
+    longer = trainer_for({"max_steps": 2})
+    longer.train(True)
+    assert logged(longer, "learning_rate") == [0.01, 0.005]
+
+
+def test_a_learning_rate_from_numpy_is_resumed():
+    whole, resumed = (trainer_for({"learning_rate": np.float64(0.01), "max_steps": 2}) for _ in range(2))
     whole.train()
     resumed.train("out/checkpoint-1")
     assert_same_weights(resumed.model, whole.model, 0)

@@ -20,9 +20,11 @@ WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.pt"
 SCHEDULER = "scheduler.pt"
 LOSS_SCALE = "scaler.pt"
+BESIDE_ADAPTER = "beside_adapter.pt"
 
-# What numpy's generator state is made of.
-_NUMPY_ARRAY: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
+# What numpy's generator state is made of, and a learning rate that numpy computed.
+_NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0], np.ndarray, np.dtype]
+_NUMPY += [type(np.dtype(name)) for name in ("bool", "uint32", "int32", "int64", "float32", "float64")]
 
 
 class _Summing:
@@ -73,7 +75,7 @@ def load(file: Path, *, mmap: bool = False) -> Any:
     try:
         if file.suffix == ".safetensors":
             return safetensors.torch.load_file(file)
-        with torch.serialization.safe_globals(_NUMPY_ARRAY):
+        with torch.serialization.safe_globals(_NUMPY):
             return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     except (RuntimeError, EOFError, OSError, pickle.UnpicklingError, SafetensorError) as error:
         raise damaged(file, describe(error).splitlines()[0]) from error
@@ -130,6 +132,8 @@ def _load_adapters(model: Any, folder: Path) -> None:
         home = folder / adapter if (folder / adapter).is_dir() else folder
         older = home / "adapter_model.bin"
         set_peft_model_state_dict(model, load(older if older.exists() else older.with_suffix(".safetensors")), adapter)
+    if (folder / BESIDE_ADAPTER).exists():
+        model.load_state_dict(load(folder / BESIDE_ADAPTER), strict=False)
 
 
 def _read_weights(folder: Path) -> dict[str, Any]:

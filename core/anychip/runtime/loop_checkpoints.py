@@ -15,7 +15,12 @@ from anychip.randomness import set_rng_state
 from anychip.runtime.parts import Parts
 from anychip.runtime.placed_model import PlacedModel
 from anychip.runtime.storage import Opened, Storage, open_checkpoint, open_newest
-from anychip.runtime.training_state import load_training_state, own_training_state, require_finite_weights
+from anychip.runtime.training_state import (
+    load_training_state,
+    own_training_state,
+    require_finite_weights,
+    trained_beside_adapters,
+)
 from anychip.runtime.updater import Updater
 
 # A loop has no end that we would see, so its folders stay locked until the process ends.
@@ -54,7 +59,7 @@ class LoopCheckpoints:
         storage.commit(
             folder,
             {"run": self._run, "extra": dict(extra)},
-            own_training_state(parts, storage, updater, scheduler),
+            {**own_training_state(parts, storage, updater, scheduler), **trained_beside_adapters(storage, placed)},
             lambda staging: files.save_weights(placed.model, weights, staging) if storage.commits else None,
         )
         if keep is not None:

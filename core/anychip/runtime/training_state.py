@@ -31,6 +31,16 @@ def require_finite_weights(parts: Parts, placed: PlacedModel) -> None:
         )
 
 
+def trained_beside_adapters(storage: Storage, placed: PlacedModel) -> dict[str, Any]:
+    """The file of any trained weights that PEFT leaves out, such as unfrozen norms. All processes call this."""
+    adapters = set(getattr(placed.model, "peft_config", ()))
+    trained = [name for name, weight in placed.model.named_parameters() if weight.requires_grad] if adapters else []
+    if not (names := [name for name in trained if adapters.isdisjoint(name.split("."))]):
+        return {}
+    whole = placed.whole_state_dict(keep=storage.commits)
+    return {files.BESIDE_ADAPTER: {name: whole[name] for name in names if name in whole}} if storage.commits else {}
+
+
 def own_training_state(
     parts: Parts, storage: Storage, updater: Updater | None, scheduler: Any, more_rng: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers.trainer_callback import ExportableState
 from anychip.checkpoints import history
 from anychip.checkpoints.manifest import TRAINER_STATE
 from anychip.runtime.storage import Storage
-from anychip.runtime.training_state import own_training_state, require_finite_weights
+from anychip.runtime.training_state import own_training_state, require_finite_weights, trained_beside_adapters
 from anychip.runtime.updater import Updater
 from anychip.trainer.binding import replaced
 from anychip.trainer.resuming import Resume
@@ -86,6 +86,7 @@ class Checkpoints:
 
         scheduler = trainer.lr_scheduler
         own = {} if run.weights_only else own_training_state(session.parts, storage, updater, scheduler, data_rng)
+        own.update(trained_beside_adapters(storage, session.placed()))
         storage.commit(folder, dataclasses.asdict(run), own, write_rest)
         self.last = folder
         if settings.push_to_hub:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerState
 
 from anychip.checkpoints.manifest import TRAINER_STATE, damaged
@@ -76,6 +77,10 @@ def restore(session: Session, resume: Resume, updater: Updater) -> RngState | No
         warnings.warn(f"{folder} has only weights, so the optimizer starts afresh from them.", stacklevel=2)
     else:
         generators = load_training_state(session.parts, folder, updater, trainer.lr_scheduler)
+        changed = any(topic.startswith("changed ") for topic, _ in session.plan.items())
+        if changed and isinstance(trainer.lr_scheduler, LambdaLR):  # The saved rate is the old schedule's.
+            trainer.lr_scheduler.last_epoch -= 1
+            trainer.lr_scheduler.step()
     session.private.load_weights(folder)
     session.private.load_callback_state()
     _find_best_again(trainer.state, folder)
