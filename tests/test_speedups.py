@@ -284,6 +284,23 @@ def test_a_language_models_evaluation_loss_is_the_same():
     assert used(trainer, "evaluation speed-up ") >= {"packing", "labelled_head"}
 
 
+def test_an_evaluation_in_the_middle_of_a_step_leaves_its_gradients():
+    model, expected, rows = CLASSIFY.model("bert"), CLASSIFY.model("bert"), CLASSIFY.rows(8)
+    trainer = build(model, extended(speedups=True), rows)
+    trainer.add_callback(At("on_pre_optimizer_step", 1, lambda: trainer.evaluate(rows * 2)))
+    trainer.train()
+    oracle.train(expected, rows, 4)
+    oracle.assert_same_weights(model, expected)
+
+
+def test_a_run_that_was_too_short_for_them_can_be_resumed_with_them():
+    for settings in ({"max_steps": 1}, {"max_steps": 2, "speedups": True}):
+        args = extended(save_strategy="steps", save_steps=1, **settings)
+        trainer = build(CLASSIFY.model("bert", vocab_size=70_000), args, CLASSIFY.rows(8))
+        trainer.train("auto")
+    assert used(trainer) == {"packing"}
+
+
 def test_a_resume_is_exact_with_dropout_and_recomputed_activations():
     settings = {**ADAMW, "speedups": True, "save_strategy": "steps", "save_steps": 2, "gradient_checkpointing": True}
     rows = COMPLETE.rows(64, longest=70)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,10 @@ class EvaluationLoop:
         self._limit = RowLimit(session, "evaluation")
 
     def run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
+        with _keeping_gradients(self._trainer):
+            return self._run(dataloader, predicting, prefix)
+
+    def _run(self, dataloader: Any, predicting: bool, prefix: str) -> EvalLoopOutput:
         trainer, placed = self._trainer, self._session.placed()
         loader = trainer.callback_handler.eval_dataloader = self._session.share_loader(dataloader, seeded=False)
         loader.keep_last()
@@ -201,6 +205,18 @@ class EvaluationLoop:
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
         return Weighting(found.unit, found.column)
+
+
+@contextmanager
+def _keeping_gradients(trainer: Any) -> Iterator[None]:
+    """A callback may evaluate in the middle of a step, and a trial clears the gradients."""
+    optimized = (weight for group in getattr(trainer.optimizer, "param_groups", ()) for weight in group["params"])
+    kept = {weight: weight.grad for weight in (*trainer.model.parameters(), *optimized) if weight.grad is not None}
+    try:
+        yield
+    finally:
+        for weight, gradient in kept.items() if trainer.is_in_train else ():
+            weight.grad = gradient
 
 
 def _to_host(tensor: torch.Tensor) -> torch.Tensor:

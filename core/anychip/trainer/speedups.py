@@ -57,6 +57,8 @@ class Speedups:
             return None
         made = self._create()
         usable = {name: each for name, each in made.items() if isinstance(each, Speedup)}
+        if known and known.kind is None and parts.request.speedups:  # Nothing was tried, and now they are asked for.
+            known = None
         if known is None or known.backend != parts.backend.name or known.refusals.keys() != usable.keys():
             known = self._try(usable, any_batch([batch], parts.groups.data), batches) if usable else None
         refusals = {**made, **(known.refusals if known else {})}
