@@ -198,3 +198,11 @@ def test_length_grouping_does_not_depend_on_the_pieces():
         trainer.train()
         models.append(trainer.model)
     oracle.assert_same_weights(*models)
+
+
+def test_the_trial_leaves_sparse_attention_on():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BigBirdConfig(vocab_size=48, block_size=8, num_random_blocks=1, **sizes)
+    model, rows = transformers.BigBirdForSequenceClassification(config), [{"input_ids": [3] * 96, "labels": 1}] * 8
+    build(model, plain(gradient_accumulation_steps=2), rows).train()
+    assert model.bert.attention_type == "block_sparse"

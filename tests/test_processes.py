@@ -19,7 +19,7 @@ from support import ROOT, oracle
 from support.files import train_command
 from support.plugins import ON_THE_CPU, python
 
-JOBS = {2: (), 4: pytest.mark.slow, "xla": ()}
+JOBS = {2: pytest.mark.slow, 4: pytest.mark.slow, "xla": ()}
 
 
 def free_port():

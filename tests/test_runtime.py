@@ -131,7 +131,7 @@ def test_a_false_keyword_beats_the_environment():
         ({"tensor_parallel_size": 0}, "1 or more"),
         ({"tensor_parallel_size": 2}, "1 % 2 = 1"),
         ({"verify": "maybe"}, "'auto', true or false"),
-        ({"speedups": ["packing"]}, "no speed-ups"),
+        ({"speedups": 3}, "true, false or a list of names"),
         ({"backend_options": "threads"}, "a dictionary"),
     ],
 )

@@ -20,6 +20,15 @@ def static_shapes():
     register_backend("static", create=lambda c: Backend(c, torch.device("cpu"), capabilities))
 
 
+@pytest.mark.parametrize(("device_map", "steps"), [({"": 0}, 2), ({"bert": 0, "classifier": 1}, 4)])
+def test_a_step_keeps_the_rows_that_the_stock_trainer_would_spread_over_devices(device_map, steps):
+    capabilities = Capabilities(stock_devices=2, needs_verification=False)
+    register_backend("two", create=lambda c: Backend(c, torch.device("cpu"), capabilities))
+    model = CLASSIFY.model("bert")
+    model.hf_device_map = device_map
+    assert build(model, plain(), CLASSIFY.rows(16)).train().global_step == steps
+
+
 def test_buckets_double_then_grow_evenly_and_stop_at_the_models_limit():
     padding = Padding(multiple=0, longest=1100)
     assert [padding.bucket(n) for n in (1, 32, 33, 129, 512, 513, 1025, 1200)] == [

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,16 +16,19 @@ _SKETCH_SIZE = 2048
 @contextmanager
 def repeatable(model: nn.Module, backend: Backend) -> Iterator[None]:
     """Turns dropout off, and afterwards restores it with the modes, the buffers and the random generators."""
+    modules: list[Any] = list(model.modules())
     rates = [
         (module, name, value)
-        for module in model.modules()
+        for module in modules
         for name, value in vars(module).items()
         if isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
     ]
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in modules]
+    # BigBird gives up its sparse attention for good when it meets a short row.
+    attentions = [(m.set_attention_type, m.attention_type) for m in modules if hasattr(m, "set_attention_type")]
     buffers = [
         (module, name, buffer, buffer.clone())
-        for module in model.modules()
+        for module in modules
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
@@ -37,6 +41,8 @@ def repeatable(model: nn.Module, backend: Backend) -> Iterator[None]:
             setattr(module, name, value)
         for module, training in modes:
             module.training = training
+        for set_kind, kind in attentions:
+            set_kind(kind)
         for module, name, buffer, saved in buffers:
             # A buffer that was replaced is a cache, whose module knows best.
             if getattr(module, name) is buffer:
