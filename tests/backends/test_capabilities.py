@@ -20,7 +20,7 @@ def static_shapes():
     register_backend("static", create=lambda c: Backend(c, torch.device("cpu"), capabilities))
 
 
-@pytest.mark.parametrize(("device_map", "steps"), [({"": 0}, 2), ({"bert": 0, "classifier": 1}, 4)])
+@pytest.mark.parametrize(("device_map", "steps"), [({"": "cpu"}, 2), ({"bert": 0, "classifier": 1}, 4)])
 def test_a_step_keeps_the_rows_that_the_stock_trainer_would_spread_over_devices(device_map, steps):
     capabilities = Capabilities(stock_devices=2, needs_verification=False)
     register_backend("two", create=lambda c: Backend(c, torch.device("cpu"), capabilities))
