@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from anychip.cli import main
+from anychip.recipes.run import Run
 from anychip.recipes.settings.job import Job, flag
 from support import ROOT
 from support.files import WORDS, train_command
@@ -117,6 +118,21 @@ def test_overwriting_never_replaces_what_is_not_ours(capsys):
     assert main([*command, "--no-overwrite-output-dir", "--resume-from-checkpoint"]) == 2
     assert "has no checkpoint to resume" in capsys.readouterr().err
     assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("config.json", "mine")]
+
+
+@pytest.mark.parametrize("stage", ["_load", "_save_model"])
+def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch, capsys, undrawn):
+    command, work, others = train_command("--max-steps=1", "--overwrite-output-dir"), getattr(Run, stage), []
+
+    def meanwhile(*values):
+        monkeypatch.setattr(Run, stage, work)
+        others.append(main(command))
+        work(*values)
+
+    monkeypatch.setattr(Run, stage, meanwhile)
+    assert (main(command), others) == (0, [2])
+    assert "Another run is using out (" in capsys.readouterr().err
+    assert list(Path("out").glob("_*")) == []
 
 
 def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch, undrawn):

@@ -5,15 +5,18 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from anychip.checkpoints import folders, history
-from anychip.errors import SettingError
+from anychip.checkpoints.lock import LOCK, locked
+from anychip.errors import CheckpointError, SettingError, describe
 from anychip.recipes.settings.record import FILE_NAME, Record, read_record
 from anychip.recipes.settings.resolving import Settings
 
 ADAPTER = "adapter"
+# The Trainer locks the folder itself, and only while it trains. So the command's lock lies one level down.
+_CLAIM = "_anychip.command"
 _WILL_BE_WRITTEN = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|trainer_state)\.json"
     r"|(all|train|eval)_results\.json|(vocab|merges)\.txt|model.*\.safetensors|chat_template\.jinja|curves\.png"
@@ -60,6 +63,28 @@ def _require_folder(folder: Path) -> None:
         raise SettingError(f"{nearest} cannot be written to. Give another --output-dir.")
 
 
+@contextmanager
+def claimed(folder: Path, *, is_ours: bool) -> Iterator[None]:
+    """Keeps other commands out from the first check to the last file. Folders made for it go if they stay empty."""
+    _require_folder(folder)
+    claim = folder / _CLAIM
+    made = [claim, *[folder] * is_ours, *(path for path in claim.parents if not path.exists())]
+    try:
+        with ExitStack() as stack:
+            try:
+                claim.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(claim))
+            except CheckpointError as error:
+                raise SettingError(str(error).replace(str(claim), str(folder))) from None
+            except OSError as error:
+                raise SettingError(f"Cannot write {folder} ({describe(error)}). Give another --output-dir.") from error
+            yield
+    finally:
+        for path in made:
+            with suppress(OSError):
+                path.rmdir()
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     return [saved.folder for saved in history.history(folder)]
 
@@ -75,7 +100,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
     _require_folder(folder)
     if settings["eval_only"] and wanted_checkpoint(settings):
         raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
-    if not folder.exists() or not any(folder.iterdir()):
+    if all(path.name in (_CLAIM, LOCK) for path in folder.glob("*")):
         return
     earlier, resumes = earlier_record(folder), wanted_checkpoint(settings)
     # With no checkpoint there, only a run that was cut short before its first may start again.

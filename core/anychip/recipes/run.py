@@ -4,7 +4,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -70,11 +70,13 @@ class Run:
         self._runtime = choose_runtime(args, None, None, Plan())
         self._parts = parts_of(self._runtime)
         self._world = self._parts.groups.world
+        self._watcher, self._progress = checks.Watcher(), Progress()
 
+    def _take_place(self, until: ExitStack) -> None:
+        settings = self._settings
         with _leader_first(self._world):
-            place: Any = None if self._world.rank else self._find_place()
+            place: Any = None if self._world.rank else self._find_place(until)
         self._folder, self._resumes = self._world.broadcast_object(place)
-        self._made_folder = not (settings["output_dir"] and self._folder.exists())
         settings.derive(output_dir=str(self._folder))
         self._args = self._arguments()
         self._note_layout()
@@ -82,11 +84,12 @@ class Run:
         self._journal = Journal(
             settings, self._folder, writes=self._leads and not self._job.dry_run, resumes=self._resumes
         )
-        self._watcher, self._progress = checks.Watcher(), Progress()
 
-    def _find_place(self) -> tuple[Path, bool]:
+    def _find_place(self, until: ExitStack) -> tuple[Path, bool]:
         """The output folder, and whether the run goes on from a checkpoint."""
         folder, wanted = output.choose_folder(self._settings), output.wanted_checkpoint(self._settings)
+        if not self._job.dry_run:
+            until.enter_context(output.claimed(folder, is_ours=not (self._settings["output_dir"] or wanted)))
         try:
             output.check_folder(folder, self._settings)
         except SettingError as refusal:
@@ -115,16 +118,13 @@ class Run:
             given["nproc"] = Given(processes.size, "the launcher")
 
     def start(self) -> Outcome:
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._progress.close)
+            self._take_place(cleanup)
             with self._journal.keeping(to_mlflow="mlflow" in self._args.report_to):
                 with _leader_first(self._world):
                     self._load()
                 return self._dry_run() if self._job.dry_run else self._train()
-        finally:
-            self._progress.close()
-            if self._made_folder and not (self._world.rank or self._job.dry_run):
-                with suppress(OSError):  # Only an empty one goes.
-                    self._folder.rmdir()
 
     def _load(self) -> None:
         job, record = self._job, self._journal.record
