@@ -120,6 +120,20 @@ def test_overwriting_never_replaces_what_is_not_ours(capsys):
     assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("config.json", "mine")]
 
 
+def test_another_folders_checkpoint_is_no_leave_to_overwrite(capsys, undrawn):
+    command = train_command("--max-steps=1")
+    assert [main(command), main([*command, "--output-dir=other"])] == [0, 0]
+    command += ["--max-steps=2", "--resume-from-checkpoint=other/checkpoint-1"]
+    assert main(command) == 2
+    assert "out is not empty" in capsys.readouterr().err
+    Path("out/checkpoint-1/notes.txt").write_text("mine")
+    assert main([*command, "--overwrite-output-dir"]) == 2
+    assert "notes.txt is not anychip's" in capsys.readouterr().err
+    Path("out/checkpoint-1/notes.txt").unlink()
+    assert main([*command, "--overwrite-output-dir"]) == 0
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-2"]
+
+
 @pytest.mark.parametrize("stage", ["_load", "_save_model"])
 def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch, capsys, undrawn):
     command, work, others = train_command("--max-steps=1", "--overwrite-output-dir"), getattr(Run, stage), []

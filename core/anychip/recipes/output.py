@@ -89,6 +89,13 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [saved.folder for saved in history.history(folder)]
 
 
+def continues_run(folder: Path, settings: Settings) -> bool:
+    """Whether the checkpoint to resume is one of this folder's."""
+    if isinstance(wanted := wanted_checkpoint(settings), Path):
+        return wanted.parent.resolve() in map(Path.resolve, history.homes(folder))
+    return wanted and bool(checkpoints_in(folder))
+
+
 def earlier_record(folder: Path) -> Record | None:
     try:
         return read_record(folder)
@@ -102,10 +109,10 @@ def check_folder(folder: Path, settings: Settings) -> None:
         raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
     if all(path.name in (_CLAIM, LOCK) for path in folder.glob("*")):
         return
-    earlier, resumes = earlier_record(folder), wanted_checkpoint(settings)
+    earlier, resumes = earlier_record(folder), wanted_checkpoint(settings) is True
     # With no checkpoint there, only a run that was cut short before its first may start again.
     unfinished = earlier is not None and earlier.status != "finished"
-    if isinstance(resumes, Path) or (resumes and (checkpoints_in(folder) or unfinished)):
+    if continues_run(folder, settings) or (resumes and unfinished):
         return
     if not settings["overwrite_output_dir"]:
         resuming = "continue its run with --resume-from-checkpoint auto, " if checkpoints_in(folder) else ""
@@ -119,9 +126,11 @@ def check_folder(folder: Path, settings: Settings) -> None:
         source = Path(settings[name] or "/").resolve()
         if folder.resolve() == source or source in map(Path.resolve, checkpoints_in(folder)):
             raise SettingError(f"Overwriting {folder} would delete the --{name} itself. Choose another --output-dir.")
-    for name in sorted(_contents(folder).keys() - set(earlier.files if earlier else ())):
-        if _WILL_BE_WRITTEN.fullmatch(name):
-            raise SettingError(f"{folder / name} is not anychip's, and would be replaced. Move it, or choose another.")
+    theirs = sorted(_contents(folder).keys() - set(earlier.files if earlier else ()))
+    in_the_way = [folder / name for name in theirs if _WILL_BE_WRITTEN.fullmatch(name)]
+    in_the_way += [saved / name for saved in checkpoints_in(folder) for name in folders.foreign_files(saved)]
+    if in_the_way:
+        raise SettingError(f"{in_the_way[0]} is not anychip's, and would be replaced. Move it, or choose another.")
 
 
 def clear_earlier_run(folder: Path) -> None:
@@ -129,11 +138,12 @@ def clear_earlier_run(folder: Path) -> None:
     earlier = earlier_record(folder)
     for name in _contents(folder).keys() & set(earlier.files if earlier else ()):
         (folder / name).unlink()
-    with suppress(OSError):
-        (folder / ADAPTER).rmdir()
     for checkpoint in checkpoints_in(folder):
         if not folders.foreign_files(checkpoint):
             folders.discard(checkpoint)
+    for emptied in (folder / ADAPTER, *history.homes(folder)[1:]):
+        with suppress(OSError):
+            emptied.rmdir()
 
 
 def _contents(folder: Path) -> dict[str, tuple[int, int]]:

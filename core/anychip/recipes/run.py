@@ -86,7 +86,7 @@ class Run:
         )
 
     def _find_place(self, until: ExitStack) -> tuple[Path, bool]:
-        """The output folder, and whether the run goes on from a checkpoint."""
+        """The output folder, and whether the run goes on from a checkpoint there."""
         folder, wanted = output.choose_folder(self._settings), output.wanted_checkpoint(self._settings)
         if not self._job.dry_run:
             until.enter_context(output.claimed(folder, is_ours=not (self._settings["output_dir"] or wanted)))
@@ -96,7 +96,7 @@ class Run:
             if not self._job.dry_run:
                 raise
             warnings.warn(f"The run itself would be refused: {refusal}", stacklevel=2)
-        return folder, isinstance(wanted, Path) or (wanted and bool(output.checkpoints_in(folder)))
+        return folder, output.continues_run(folder, self._settings)
 
     def _arguments(self) -> Any:
         job = self._job
@@ -158,7 +158,7 @@ class Run:
             callbacks.append(FrequentLogs())
         if job.early_stopping_patience and not job.eval_only:
             callbacks.append(EarlyStopping(job.early_stopping_patience, job.early_stopping_threshold))
-        if self._resumes:
+        if self._resumes or isinstance(output.wanted_checkpoint(self._settings), Path):
             args.eval_on_start = False  # The checkpoint's logs have that evaluation.
         self._explain(model)
         trainer = RecipeTrainer(
