@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ import pytest
 import transformers
 
 from anychip.cli import main
+from anychip.recipes.checks import Watcher
 from anychip.recipes.run import Run
 from anychip.recipes.settings.job import Job, flag
 from support import ROOT
@@ -147,6 +149,24 @@ def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch,
     assert (main(command), others) == (0, [2])
     assert "Another run is using out (" in capsys.readouterr().err
     assert list(Path("out").glob("_*")) == []
+
+
+def test_sigterm_waits_for_the_final_save(monkeypatch, undrawn):
+    save = Run._save_model
+    monkeypatch.setattr(Run, "_save_model", lambda *values: (signal.raise_signal(signal.SIGTERM), save(*values)))
+    with pytest.raises(SystemExit, match="143"):
+        main(train_command("--max-steps=1", "--save-strategy=no"))
+    record = json.loads(Path("out/anychip_run.json").read_text())
+    assert (record["status"], "model.safetensors" in record["files"]) == ("interrupted", True)
+
+
+def test_a_run_stopped_at_its_last_step_gets_its_figures_on_resuming(monkeypatch, undrawn):
+    command = train_command("--max-steps=1", "--resume-from-checkpoint=auto")
+    with monkeypatch.context() as patch:
+        patch.setattr(Watcher, "on_step_end", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        assert main(command) == 130
+    assert main(command) == 0
+    assert json.loads(Path("out/all_results.json").read_text())["train_loss"] == pytest.approx(1.1, abs=0.2)
 
 
 def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch, undrawn):

@@ -29,6 +29,7 @@ from anychip.recipes.tasks.text_classification import TextClassification
 from anychip.recipes.trainer import RecipeTrainer
 from anychip.runtime.runtime import parts_of
 from anychip.trainer.binding import choose_runtime, replaced
+from anychip.trainer.stopping import Stop
 
 
 @dataclass
@@ -216,9 +217,11 @@ class Run:
         outcome = Outcome(self._folder, trainer.plan, self._leads)
         self._journal.take_folder()
         if not self._job.eval_only:
-            with self._journal.noting_files():
+            # A signal waits for the model, which may be in no checkpoint.
+            with Stop().listening(), self._journal.noting_files():
                 self._save_model(trainer)
-                if self._watcher.stepped:  # Else the run had finished already, and keeps its figures.
+                # A run that had finished already keeps its figures.
+                if self._watcher.stepped or not (self._folder / "train_results.json").exists():
                     trainer.save_metrics("train", metrics)
                     trainer.save_state()
                     outcome.metrics.update(metrics)
