@@ -34,8 +34,10 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys, undrawn
     command = train_command("--max-steps", "2")
     assert [main(command), main(command)] == [0, 2]
     assert "is not empty" in capsys.readouterr().err
-    assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
-    assert "step 2" in capsys.readouterr().err
+    assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto", "--max-length=9"]) == 0
+    shown = capsys.readouterr().err
+    assert "step 2" in shown
+    assert re.findall("is resumed with (.*)", shown) == ["--max-length 9, but had None."]
     results = Path("out/train_results.json").read_text()
     assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
     assert Path("out/train_results.json").read_text() == results

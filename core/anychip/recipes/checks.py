@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 
 from anychip.errors import AnychipError, SettingError, describe
 from anychip.recipes.data.splits import Data
+from anychip.recipes.settings.job import flag
 from anychip.recipes.settings.record import Record
 from anychip.recipes.settings.resolving import Settings
 from anychip.recipes.tasks.base import Task
@@ -16,6 +17,11 @@ from anychip.recipes.tasks.base import Task
 _CHOOSE_THE_DATA = (
     *("task", "train_file", "eval_file", "dataset", "dataset_config", "train_split", "eval_split", "eval_fraction"),
     *("encoding", "regression", "decimal_mark", "distractor_columns", "eval_only"),
+)
+# The Trainer cannot see that these have changed since a checkpoint.
+_DEFINE_THE_RUN = (
+    *("model", "model_revision", "model_config", "config_overrides", "tokenizer", "special_tokens", "max_length"),
+    *("separator", "chat_template", "split_seed", "lora_alpha", "lora_dropout", "lm_loss_weight", "choice_loss_weight"),
 )
 
 
@@ -58,6 +64,13 @@ def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *,
         f"{name} {after[name]}, not {before[name]}" for name in after if before.get(name, after[name]) != after[name]
     ]:
         warnings.warn(f"The result may differ from the earlier run's: this has {'; '.join(found)}.", stacklevel=2)
+
+
+def compare_with_resumed(record: Record, resumed: Record) -> None:
+    now = record.to_dict()["settings"]
+    for name in _DEFINE_THE_RUN:
+        if (then := resumed.settings.get(name, now[name])) != now[name]:
+            warnings.warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.", stacklevel=2)
 
 
 class Watcher(TrainerCallback):

@@ -148,6 +148,8 @@ class Run:
             record.versions["model"] = commit
         if earlier := self._journal.resumed or self._settings.repeated:
             checks.compare_with_earlier(self._settings, record, earlier, repeating=self._settings.repeated is not None)
+        if self._journal.resumed:
+            checks.compare_with_resumed(record, self._journal.resumed)
         wanted = [part for part in parts if part == "eval" or not job.eval_only]
         self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
 
