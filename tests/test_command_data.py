@@ -85,6 +85,7 @@ def test_files_as_people_save_them(name, contents):
     ("name", "contents", "message"),
     [
         ("a.csv", "text,label\nx, y,a\n", "a.csv, line 2, has 3 values for 2 columns"),
+        ("a.csv", "text,label,note\nx, y,a,\nz,b,\n", "line 2, has 4 values for 3 columns"),
         ("a.csv", "text,label,,\nx, y,a,\n", "line 2, has 4 values for 2 columns"),
         ("a.csv", 'Title\n\ntext,label\n"x\nx",a\ny,\n', "line 6, has nothing in the column 'label'"),
         ("a.csv", 'text,label\n"x,a\ny,b\n', "line 2, is malformed"),

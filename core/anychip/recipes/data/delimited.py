@@ -81,6 +81,14 @@ def _quotes_are_text(lines: Iterator[str]) -> bool:
     return unclosed and len(widths) == 1
 
 
+def _wrong_width(path: Path, line: int, values: int, header: Header) -> DataError:
+    remedy = f"Put double quotes around a text that contains {header.delimiter!r}."
+    return DataError(
+        f"{path}, line {line}, has {values} values for {len(header.names)} columns. "
+        + (remedy if values > len(header.names) else "Complete the row, or remove it.")
+    )
+
+
 def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: Header | None) -> Iterator[Row]:
     if header is None:
         return
@@ -101,17 +109,18 @@ def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: He
         skipinitialspace=header.spaced,
     )
     line = header.line + 1
+    first_with_width: dict[int, int] = {}
     try:
         for cells in reader:
             start, line = line, header.line + reader.line_num + 1
             if not "".join(cells).strip():
                 continue
             if len(cells) <= last or "".join(cells[len(names) :]).strip():
-                remedy = f"Put double quotes around a text that contains {delimiter!r}."
-                raise DataError(
-                    f"{path}, line {start}, has {len(cells)} values for {len(names)} columns. "
-                    + (remedy if len(cells) > last else "Complete the row, or remove it.")
-                )
+                raise _wrong_width(path, start, len(cells), header)
+            # A stray delimiter also shifts a row whose last column is empty. Only the other rows' width shows it.
+            first_with_width.setdefault(max(len(cells), len(names)), start)
+            if last < len(names) - 1 and len(first_with_width) > 1:
+                raise _wrong_width(path, first_with_width[max(first_with_width)], max(first_with_width), header)
             # Files that were joined repeat their header.
             if cells[places[0]].strip() != first_name or [cell.strip() for cell in cells[: len(names)]] != names:
                 yield start, [cells[place] for place in places]
