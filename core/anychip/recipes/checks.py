@@ -37,6 +37,9 @@ def check_arguments(task: Task, args: Any) -> None:
         raise SettingError(f"--label-smoothing-factor is {args.label_smoothing_factor}. Give a share below 1.")
     if args.do_predict:
         raise SettingError("The command writes no predictions. Drop --do-predict, and use transformers.pipeline.")
+    if task.job.lora and args.push_to_hub:
+        # The Trainer would push from beside the merged model, and loading that folder would add the adapters twice.
+        raise SettingError("--push-to-hub cannot push a LoRA run. Drop it, and push the folder with `hf upload`.")
     if task.job.early_stopping_patience and args.eval_strategy == "no":
         raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
 
