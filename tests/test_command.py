@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,6 +8,8 @@ import pytest
 import transformers
 
 from anychip.cli import main
+from anychip.recipes.checks import Watcher
+from anychip.recipes.run import Run
 from anychip.recipes.settings.job import Job, flag
 from support import ROOT
 from support.files import WORDS, train_command
@@ -31,8 +34,10 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys, undrawn
     command = train_command("--max-steps", "2")
     assert [main(command), main(command)] == [0, 2]
     assert "is not empty" in capsys.readouterr().err
-    assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
-    assert "step 2" in capsys.readouterr().err
+    assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto", "--max-length=9"]) == 0
+    shown = capsys.readouterr().err
+    assert "step 2" in shown
+    assert re.findall("is resumed with (.*)", shown) == ["--max-length 9, but had None."]
     results = Path("out/train_results.json").read_text()
     assert main([*command, "--max-steps", "3", "--resume-from-checkpoint", "auto"]) == 0
     assert Path("out/train_results.json").read_text() == results
@@ -91,6 +96,7 @@ def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
         (["--task", "causal-lm", "--label-column="], "sees the tokens that follow"),
         (["--freeze-layers", "3"], "the model has 2"),
         (["--lora-targets", "q_proj"], "It has: dense, key, query, value"),
+        (["--lora", "--push-to-hub", "--dry-run"], "cannot push a LoRA run"),
         (["--max-length", "81"], "the model takes 80"),
         (["--config-overrides", '{"hidden_sise": 8}'], "Did you mean 'hidden_size'"),
         (["--eval-fraction", "0", "--eval-file=", "--eval-on-start"], "nothing to evaluate on"),
@@ -117,6 +123,53 @@ def test_overwriting_never_replaces_what_is_not_ours(capsys):
     assert main([*command, "--no-overwrite-output-dir", "--resume-from-checkpoint"]) == 2
     assert "has no checkpoint to resume" in capsys.readouterr().err
     assert [(path.name, path.read_text()) for path in Path("out").iterdir()] == [("config.json", "mine")]
+
+
+def test_another_folders_checkpoint_is_no_leave_to_overwrite(capsys, undrawn):
+    command = train_command("--max-steps=1")
+    assert [main(command), main([*command, "--output-dir=other"])] == [0, 0]
+    command += ["--max-steps=2", "--resume-from-checkpoint=other/checkpoint-1"]
+    assert main(command) == 2
+    assert "out is not empty" in capsys.readouterr().err
+    Path("out/checkpoint-1/notes.txt").write_text("mine")
+    assert main([*command, "--overwrite-output-dir"]) == 2
+    assert "notes.txt is not anychip's" in capsys.readouterr().err
+    Path("out/checkpoint-1/notes.txt").unlink()
+    assert main([*command, "--overwrite-output-dir"]) == 0
+    assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-2"]
+
+
+@pytest.mark.parametrize("stage", ["_load", "_save_model"])
+def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch, capsys, undrawn):
+    command, work, others = train_command("--max-steps=1", "--overwrite-output-dir"), getattr(Run, stage), []
+
+    def meanwhile(*values):
+        monkeypatch.setattr(Run, stage, work)
+        others.append(main(command))
+        work(*values)
+
+    monkeypatch.setattr(Run, stage, meanwhile)
+    assert (main(command), others) == (0, [2])
+    assert "Another run is using out (" in capsys.readouterr().err
+    assert list(Path("out").glob("_*")) == []
+
+
+def test_sigterm_waits_for_the_final_save(monkeypatch, undrawn):
+    save = Run._save_model
+    monkeypatch.setattr(Run, "_save_model", lambda *values: (signal.raise_signal(signal.SIGTERM), save(*values)))
+    with pytest.raises(SystemExit, match="143"):
+        main(train_command("--max-steps=1", "--save-strategy=no"))
+    record = json.loads(Path("out/anychip_run.json").read_text())
+    assert (record["status"], "model.safetensors" in record["files"]) == ("interrupted", True)
+
+
+def test_a_run_stopped_at_its_last_step_gets_its_figures_on_resuming(monkeypatch, undrawn):
+    command = train_command("--max-steps=1", "--resume-from-checkpoint=auto")
+    with monkeypatch.context() as patch:
+        patch.setattr(Watcher, "on_step_end", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        assert main(command) == 130
+    assert main(command) == 0
+    assert json.loads(Path("out/all_results.json").read_text())["train_loss"] == pytest.approx(1.1, abs=0.2)
 
 
 def test_each_run_without_a_folder_gets_a_dated_one(monkeypatch, undrawn):

@@ -5,15 +5,18 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from anychip.checkpoints import folders, history
-from anychip.errors import SettingError
+from anychip.checkpoints.lock import LOCK, locked
+from anychip.errors import CheckpointError, SettingError, describe
 from anychip.recipes.settings.record import FILE_NAME, Record, read_record
 from anychip.recipes.settings.resolving import Settings
 
 ADAPTER = "adapter"
+# The Trainer locks the folder itself, and only while it trains. So the command's lock lies one level down.
+_CLAIM = "_anychip.command"
 _WILL_BE_WRITTEN = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|trainer_state)\.json"
     r"|(all|train|eval)_results\.json|(vocab|merges)\.txt|model.*\.safetensors|chat_template\.jinja|curves\.png"
@@ -60,8 +63,37 @@ def _require_folder(folder: Path) -> None:
         raise SettingError(f"{nearest} cannot be written to. Give another --output-dir.")
 
 
+@contextmanager
+def claimed(folder: Path, *, is_ours: bool) -> Iterator[None]:
+    """Keeps other commands out from the first check to the last file. Folders made for it go if they stay empty."""
+    _require_folder(folder)
+    claim = folder / _CLAIM
+    made = [claim, *[folder] * is_ours, *(path for path in claim.parents if not path.exists())]
+    try:
+        with ExitStack() as stack:
+            try:
+                claim.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(claim))
+            except CheckpointError as error:
+                raise SettingError(str(error).replace(str(claim), str(folder))) from None
+            except OSError as error:
+                raise SettingError(f"Cannot write {folder} ({describe(error)}). Give another --output-dir.") from error
+            yield
+    finally:
+        for path in made:
+            with suppress(OSError):
+                path.rmdir()
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     return [saved.folder for saved in history.history(folder)]
+
+
+def continues_run(folder: Path, settings: Settings) -> bool:
+    """Whether the checkpoint to resume is one of this folder's."""
+    if isinstance(wanted := wanted_checkpoint(settings), Path):
+        return wanted.parent.resolve() in map(Path.resolve, history.homes(folder))
+    return wanted and bool(checkpoints_in(folder))
 
 
 def earlier_record(folder: Path) -> Record | None:
@@ -75,12 +107,12 @@ def check_folder(folder: Path, settings: Settings) -> None:
     _require_folder(folder)
     if settings["eval_only"] and wanted_checkpoint(settings):
         raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
-    if not folder.exists() or not any(folder.iterdir()):
+    if all(path.name in (_CLAIM, LOCK) for path in folder.glob("*")):
         return
-    earlier, resumes = earlier_record(folder), wanted_checkpoint(settings)
+    earlier, resumes = earlier_record(folder), wanted_checkpoint(settings) is True
     # With no checkpoint there, only a run that was cut short before its first may start again.
     unfinished = earlier is not None and earlier.status != "finished"
-    if isinstance(resumes, Path) or (resumes and (checkpoints_in(folder) or unfinished)):
+    if continues_run(folder, settings) or (resumes and unfinished):
         return
     if not settings["overwrite_output_dir"]:
         resuming = "continue its run with --resume-from-checkpoint auto, " if checkpoints_in(folder) else ""
@@ -94,9 +126,11 @@ def check_folder(folder: Path, settings: Settings) -> None:
         source = Path(settings[name] or "/").resolve()
         if folder.resolve() == source or source in map(Path.resolve, checkpoints_in(folder)):
             raise SettingError(f"Overwriting {folder} would delete the --{name} itself. Choose another --output-dir.")
-    for name in sorted(_contents(folder).keys() - set(earlier.files if earlier else ())):
-        if _WILL_BE_WRITTEN.fullmatch(name):
-            raise SettingError(f"{folder / name} is not anychip's, and would be replaced. Move it, or choose another.")
+    theirs = sorted(_contents(folder).keys() - set(earlier.files if earlier else ()))
+    in_the_way = [folder / name for name in theirs if _WILL_BE_WRITTEN.fullmatch(name)]
+    in_the_way += [saved / name for saved in checkpoints_in(folder) for name in folders.foreign_files(saved)]
+    if in_the_way:
+        raise SettingError(f"{in_the_way[0]} is not anychip's, and would be replaced. Move it, or choose another.")
 
 
 def clear_earlier_run(folder: Path) -> None:
@@ -104,11 +138,12 @@ def clear_earlier_run(folder: Path) -> None:
     earlier = earlier_record(folder)
     for name in _contents(folder).keys() & set(earlier.files if earlier else ()):
         (folder / name).unlink()
-    with suppress(OSError):
-        (folder / ADAPTER).rmdir()
     for checkpoint in checkpoints_in(folder):
         if not folders.foreign_files(checkpoint):
             folders.discard(checkpoint)
+    for emptied in (folder / ADAPTER, *history.homes(folder)[1:]):
+        with suppress(OSError):
+            emptied.rmdir()
 
 
 def _contents(folder: Path) -> dict[str, tuple[int, int]]:

@@ -4,7 +4,7 @@ import math
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from anychip.recipes.tasks.text_classification import TextClassification
 from anychip.recipes.trainer import RecipeTrainer
 from anychip.runtime.runtime import parts_of
 from anychip.trainer.binding import choose_runtime, replaced
+from anychip.trainer.stopping import Stop
 
 
 @dataclass
@@ -70,11 +71,13 @@ class Run:
         self._runtime = choose_runtime(args, None, None, Plan())
         self._parts = parts_of(self._runtime)
         self._world = self._parts.groups.world
+        self._watcher, self._progress = checks.Watcher(), Progress()
 
+    def _take_place(self, until: ExitStack) -> None:
+        settings = self._settings
         with _leader_first(self._world):
-            place: Any = None if self._world.rank else self._find_place()
+            place: Any = None if self._world.rank else self._find_place(until)
         self._folder, self._resumes = self._world.broadcast_object(place)
-        self._made_folder = not (settings["output_dir"] and self._folder.exists())
         settings.derive(output_dir=str(self._folder))
         self._args = self._arguments()
         self._note_layout()
@@ -82,18 +85,19 @@ class Run:
         self._journal = Journal(
             settings, self._folder, writes=self._leads and not self._job.dry_run, resumes=self._resumes
         )
-        self._watcher, self._progress = checks.Watcher(), Progress()
 
-    def _find_place(self) -> tuple[Path, bool]:
-        """The output folder, and whether the run goes on from a checkpoint."""
+    def _find_place(self, until: ExitStack) -> tuple[Path, bool]:
+        """The output folder, and whether the run goes on from a checkpoint there."""
         folder, wanted = output.choose_folder(self._settings), output.wanted_checkpoint(self._settings)
+        if not self._job.dry_run:
+            until.enter_context(output.claimed(folder, is_ours=not (self._settings["output_dir"] or wanted)))
         try:
             output.check_folder(folder, self._settings)
         except SettingError as refusal:
             if not self._job.dry_run:
                 raise
             warnings.warn(f"The run itself would be refused: {refusal}", stacklevel=2)
-        return folder, isinstance(wanted, Path) or (wanted and bool(output.checkpoints_in(folder)))
+        return folder, output.continues_run(folder, self._settings)
 
     def _arguments(self) -> Any:
         job = self._job
@@ -115,16 +119,13 @@ class Run:
             given["nproc"] = Given(processes.size, "the launcher")
 
     def start(self) -> Outcome:
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._progress.close)
+            self._take_place(cleanup)
             with self._journal.keeping(to_mlflow="mlflow" in self._args.report_to):
                 with _leader_first(self._world):
                     self._load()
                 return self._dry_run() if self._job.dry_run else self._train()
-        finally:
-            self._progress.close()
-            if self._made_folder and not (self._world.rank or self._job.dry_run):
-                with suppress(OSError):  # Only an empty one goes.
-                    self._folder.rmdir()
 
     def _load(self) -> None:
         job, record = self._job, self._journal.record
@@ -147,6 +148,8 @@ class Run:
             record.versions["model"] = commit
         if earlier := self._journal.resumed or self._settings.repeated:
             checks.compare_with_earlier(self._settings, record, earlier, repeating=self._settings.repeated is not None)
+        if self._journal.resumed:
+            checks.compare_with_resumed(record, self._journal.resumed)
         wanted = [part for part in parts if part == "eval" or not job.eval_only]
         self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
 
@@ -158,7 +161,7 @@ class Run:
             callbacks.append(FrequentLogs())
         if job.early_stopping_patience and not job.eval_only:
             callbacks.append(EarlyStopping(job.early_stopping_patience, job.early_stopping_threshold))
-        if self._resumes:
+        if self._resumes or isinstance(output.wanted_checkpoint(self._settings), Path):
             args.eval_on_start = False  # The checkpoint's logs have that evaluation.
         self._explain(model)
         trainer = RecipeTrainer(
@@ -216,9 +219,11 @@ class Run:
         outcome = Outcome(self._folder, trainer.plan, self._leads)
         self._journal.take_folder()
         if not self._job.eval_only:
-            with self._journal.noting_files():
+            # A signal waits for the model, which may be in no checkpoint.
+            with Stop().listening(), self._journal.noting_files():
                 self._save_model(trainer)
-                if self._watcher.stepped:  # Else the run had finished already, and keeps its figures.
+                # A run that had finished already keeps its figures.
+                if self._watcher.stepped or not (self._folder / "train_results.json").exists():
                     trainer.save_metrics("train", metrics)
                     trainer.save_state()
                     outcome.metrics.update(metrics)
