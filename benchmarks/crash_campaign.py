@@ -66,6 +66,7 @@ def live(folder, rank, size, port, progress):
         save_steps=1,
         save_total_limit=1,
         disable_tqdm=True,
+        ddp_find_unused_parameters=False,
     )
     trainer = Reporting(BertForSequenceClassification(config), args, augmenting, rows)
     trainer.progress = progress if rank == 0 else new_progress()

@@ -277,6 +277,17 @@ def test_predictions_are_the_same(task, family, expected):
     assert used(fast, "evaluation speed-up ") == expected
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_training_and_evaluation_in_turns(family):
+    rows, model, expected = COMPLETE.rows(12), COMPLETE.model(family), COMPLETE.model(family)
+    args = extended(speedups=True, eval_on_start=True, eval_strategy="steps", eval_steps=1)
+    trainer = build(model, args, rows, eval_dataset=rows)
+    trainer.train()
+    oracle.train(expected, rows, 4)
+    oracle.assert_same_weights(model, expected)
+    assert used(trainer) & used(trainer, "evaluation speed-up ") >= {"packing", "labelled_head"}
+
+
 def test_a_language_models_evaluation_loss_is_the_same():
     model, rows = COMPLETE.model("gpt2"), COMPLETE.rows(20)
     trainer = build(model, extended(speedups=True))

@@ -75,6 +75,8 @@ class Speedups:
         if not self._active or self._kind is None:
             yield
             return
+        if self._training:  # On a change of mode transformers resets forward methods, so not inside the pass.
+            self._session.trainer.model.train()
         known = self._kind.has_columns_of(batch)
         alike = known and self._kind.is_padded_alike(batch)
         if not known or (self._kind.fillers and not alike):

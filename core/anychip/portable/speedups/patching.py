@@ -23,7 +23,7 @@ def patched(target: object, name: str, value: object) -> Iterator[None]:
         if had:
             attributes[name] = before
         else:
-            del attributes[name]
+            attributes.pop(name, None)
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
