@@ -71,10 +71,10 @@ class BlockedProducts(Speedup):
             return _multiply(input.flatten(0, -2), weight.t(), bias).view(*input.shape[:-1], -1)
 
         def ours(original: Any, count: int, *args: Any, **keywords: Any) -> Any:
-            *rest, left, right = (None, None, None, *args)
-            if keywords or len(args) != count or not _suits(left, right, rest[-1], how.trial):
+            if keywords or len(args) != count:
                 return original(*args, **keywords)
-            return _multiply(left, right, rest[-1])
+            operands = (args[-2], args[-1], args[0] if count == 3 else None)
+            return _multiply(*operands) if _suits(*operands, how.trial) else original(*args)
 
         functional.linear, torch.mm, torch.addmm = our_linear, partial(ours, mm, 2), partial(ours, addmm, 3)
         try:

@@ -61,7 +61,7 @@ class BodySpeedup(Speedup, ABC):
         """
         token = ((30 if trial else 1) * torch.arange(shape[-1], device=like.device).cos()).to(like.dtype)
         if like.requires_grad and not trial:
-            token.requires_grad_().register_hook(self._notice_reading)  # type: ignore[no-untyped-call]
+            token.requires_grad_().register_hook(self._notice_reading)
         return token.expand(*shape).clone()
 
     def _notice_reading(self, gradient: torch.Tensor) -> None:
