@@ -55,11 +55,11 @@ def _has_readers(owner: Any) -> bool:
     return has_hooks(owner) or has_hooks(owner.get_output_embeddings())
 
 
-class CausalHead(Speedup):
-    def __init__(self, owner: Any, logits_at_once: int) -> None:
-        self._owner, self._head = owner, owner.get_output_embeddings()
-        self._chunk = max(1, logits_at_once // self._head.out_features)
-        self._hidden: Tensor | None = None
+class _Head(Speedup):
+    _forward: Callable[..., Any]
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
         self._used = False
 
     @contextmanager
@@ -70,6 +70,14 @@ class CausalHead(Speedup):
 
     def idle(self) -> str | None:
         return None if self._used else "the model is given no labels, or computes its loss in its own way"
+
+
+class CausalHead(_Head):
+    def __init__(self, owner: Any, logits_at_once: int) -> None:
+        super().__init__(owner)
+        self._head = owner.get_output_embeddings()
+        self._chunk = max(1, logits_at_once // self._head.out_features)
+        self._hidden: Tensor | None = None
 
     def _forward(self, forward: Any, *args: Any, **keywords: Any) -> Any:
         embeddings = self._owner.get_input_embeddings()
@@ -108,21 +116,8 @@ class CausalHead(Speedup):
         return _head_and_loss(hidden, weight, bias, wanted.flatten()[places], divisor, self._chunk)
 
 
-class MaskedHead(Speedup):
+class MaskedHead(_Head):
     """Hands the model's own head and loss the labelled positions as one row."""
-
-    def __init__(self, owner: Any) -> None:
-        self._owner = owner
-        self._used = False
-
-    @contextmanager
-    def for_pass(self, how: Pass) -> Iterator[None]:
-        self._used = False
-        with patched(self._owner, "forward", partial(self._forward, self._owner.forward)):
-            yield
-
-    def idle(self) -> str | None:
-        return None if self._used else "the model is given no labels"
 
     def _forward(self, forward: Any, *args: Any, labels: Tensor | None = None, **keywords: Any) -> Any:
         if labels is None or _has_readers(self._owner):
