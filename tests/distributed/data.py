@@ -92,6 +92,7 @@ def one_process_writes_to_rank_0s_folder_and_any_may_stop_the_run():
     trainer = build(CLASSIFY.model("bert"), args, ROWS, callbacks=[Stop])
     assert trainer.train().global_step == 2
     assert (args.run_name, trainer.state.is_world_process_zero) == ("run-0", RANK == 0)
+    trainer.runtime.collectives.barrier()  # Rank 0 gives up the folder's lock last.
     assert [str(path) for path in Path().glob("*/*")] == ["out-0/checkpoint-2"]
     trainer.accelerator.wait_for_everyone()
     if RANK == 0:  # Scripts do this, and it must not wait for the others.

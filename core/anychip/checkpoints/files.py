@@ -3,7 +3,8 @@
 import json
 import os
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -91,9 +92,23 @@ def load_rng(folder: Path, rank: int, processes: int) -> dict[str, Any] | None:
     return next((load(file) for file in files if file.exists()), None)
 
 
+@contextmanager
+def saving_on_this_rank(model: torch.nn.Module) -> Iterator[None]:
+    """transformers 5 silently writes nothing outside rank 0, though each host may need its own copy."""
+    savers = [module for module in model.modules() if hasattr(type(module), "should_save_on_this_rank")]
+    try:
+        for module in savers:
+            vars(module)["should_save_on_this_rank"] = lambda is_main_process: True
+        yield
+    finally:
+        for module in savers:
+            vars(module).pop("should_save_on_this_rank", None)
+
+
 def save_weights(model: Any, state: dict[str, Any], folder: Path) -> None:
     if hasattr(model, "save_pretrained"):
-        model.save_pretrained(folder, state_dict=state)
+        with saving_on_this_rank(model):
+            model.save_pretrained(folder, state_dict=state)
     else:
         safetensors.torch.save_file(untied(state), folder / WEIGHTS, metadata={"format": "pt"})
 

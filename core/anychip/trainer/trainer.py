@@ -13,7 +13,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from anychip.arguments.foreign import converted
 from anychip.batching import length
-from anychip.checkpoints.files import untied
+from anychip.checkpoints.files import saving_on_this_rank, untied
 from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
 from anychip.runtime import Runtime
@@ -217,7 +217,7 @@ class Trainer(StockTrainer):
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
-            with session.saving_arguments():
+            with session.saving_arguments(), saving_on_this_rank(model):
                 session.private.save(os.fspath(output_dir or session.private.run_folder(None)), state)
         if sharded and not _internal_call:
             session.parts.groups.world.barrier()
