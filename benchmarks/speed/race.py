@@ -84,7 +84,8 @@ def race(name, options):
         print(
             f"  {peer:<14}{1000 * sum(each[0] for each in theirs) / steps / turns:8.1f} ms a step  "
             f"{rate(ours) / rate(theirs):5.2f}x ({min(ratios):.2f} to {max(ratios):.2f} by turn)  "
-            f"memory {ours[-1][2] / theirs[-1][2]:.2f}x"
+            f"memory {ours[-1][2] / theirs[-1][2]:.2f}x",
+            flush=True,
         )
 
 
