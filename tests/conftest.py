@@ -1,4 +1,5 @@
 import os
+import signal
 from types import SimpleNamespace
 
 # With torch-xla installed, the stock Trainer that we compare with would leave the CPU.
@@ -14,6 +15,8 @@ from anychip_mps import machine as mps
 from anychip_neuron import machine as neuron
 
 pytest.register_assert_rewrite("support")
+# A shell starts its background jobs with Ctrl-C ignored, and the processes that tests launch would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
