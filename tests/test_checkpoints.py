@@ -220,7 +220,7 @@ def test_the_best_checkpoint_is_never_another_runs():
     best = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score", "load_best_model_at_end": True}
     trainer = trainer_for({**best, "max_steps": 2, "save_steps": 2}, compute_metrics=lambda _: {"score": next(scores)})
     trainer.train()
-    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/rerun-2/checkpoint-2"), 0)
+    assert_same_weights(trainer.model, type(trainer.model).from_pretrained("out/_rerun-2/checkpoint-2"), 0)
 
 
 def test_saving_only_the_best():

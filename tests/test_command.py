@@ -96,7 +96,7 @@ def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
         (["--task", "causal-lm", "--label-column="], "sees the tokens that follow"),
         (["--freeze-layers", "3"], "the model has 2"),
         (["--lora-targets", "q_proj"], "It has: dense, key, query, value"),
-        (["--lora", "--push-to-hub", "--dry-run"], "cannot push a LoRA run"),
+        (["--lora", "--push-to-hub", "--hub-strategy=checkpoint", "--dry-run"], "A LoRA run is pushed once"),
         (["--max-length", "81"], "the model takes 80"),
         (["--config-overrides", '{"hidden_sise": 8}'], "Did you mean 'hidden_size'"),
         (["--eval-fraction", "0", "--eval-file=", "--eval-on-start"], "nothing to evaluate on"),

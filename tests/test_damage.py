@@ -139,12 +139,12 @@ def test_a_fresh_run_leaves_another_runs_checkpoints_unless_told_to_overwrite():
     before, told = contents("out"), []
     second = trainer_for({"max_steps": 2, "save_total_limit": 1}, seed=1)
     second.add_callback(At("on_save", 2, lambda: told.append(second.args.output_dir)))
-    with pytest.warns(UserWarning, match="another run's checkpoints, so this run's go to out/rerun-2"):
+    with pytest.warns(UserWarning, match="another run's checkpoints, so this run's go to out/_rerun-2"):
         second.train()
     assert before.items() < contents("out").items()
-    assert (told, second.args.output_dir) == (["out/rerun-2"], "out")
+    assert (told, second.args.output_dir) == (["out/_rerun-2"], "out")
     trainer_for({"max_steps": 3, "save_total_limit": 1}).train("auto")
-    assert checkpoints("out/rerun-2") == ["checkpoint-3"]
+    assert checkpoints("out/_rerun-2") == ["checkpoint-3"]
 
     third = trainer_for({"max_steps": 2, "overwrite_output_dir": True}, seed=2)
     third.train()

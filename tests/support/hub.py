@@ -23,7 +23,8 @@ class _Handler(BaseHTTPRequestHandler):
             entries = [json.loads(line) for line in body.splitlines()]
             files = {e["value"]["path"]: base64.b64decode(e["value"]["content"]) for e in entries if e["key"] == "file"}
             repository, revision = unquote(self.path).removeprefix("/api/models/").split("/commit/")
-            hub.commits.append({"message": entries[0]["value"]["summary"], "revision": revision, "files": files})
+            message = entries[0]["value"]["summary"]
+            hub.commits.append({"repository": repository, "message": message, "revision": revision, "files": files})
             return self.answer({"commitUrl": f"{hub.address}/{repository}/commit/{'0' * 40}", "commitOid": "0" * 40})
         return self.answer({}, 200 if self.path == "/api/validate-yaml" else 404)
 

@@ -11,6 +11,9 @@ from anychip.checkpoints import folders
 from anychip.checkpoints.manifest import read_manifest
 from anychip.errors import CheckpointError
 
+# The underscore keeps it out of the Trainer's uploads to the Hub.
+_RERUN = "_rerun-"
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -22,8 +25,15 @@ class Saved:
 
 def homes(run_folder: Path) -> list[Path]:
     """The folder itself, and those made in it for runs whose checkpoints would have replaced another's."""
-    reruns = [path for path in run_folder.glob("rerun-*") if re.fullmatch(r"rerun-\d+", path.name)]
-    return [run_folder, *sorted(reruns)]
+    return [run_folder, *sorted(filter(_is_rerun, run_folder.glob(f"{_RERUN}*")))]
+
+
+def run_folder_of(checkpoint: Path) -> Path:
+    return checkpoint.parent.parent if _is_rerun(checkpoint.parent) else checkpoint.parent
+
+
+def _is_rerun(folder: Path) -> bool:
+    return bool(re.fullmatch(rf"{_RERUN}\d+", folder.name))
 
 
 def history(run_folder: Path) -> list[Saved]:
@@ -53,7 +63,7 @@ def free_home(run_folder: Path, wanted: Path, steps: range, run: str, replaceabl
     others = [saved.folder for saved in history(run_folder) if saved.run != run and saved.folder not in replaceable]
     if not any(folder.parent == wanted and folders.step_of(folder) in steps for folder in others):
         return wanted
-    reruns = (run_folder / f"rerun-{number}" for number in itertools.count(2))
+    reruns = (run_folder / f"{_RERUN}{number}" for number in itertools.count(2))
     return next(path for path in reruns if not folders.numbered(path))
 
 

@@ -37,9 +37,9 @@ def check_arguments(task: Task, args: Any) -> None:
         raise SettingError(f"--label-smoothing-factor is {args.label_smoothing_factor}. Give a share below 1.")
     if args.do_predict:
         raise SettingError("The command writes no predictions. Drop --do-predict, and use transformers.pipeline.")
-    if task.job.lora and args.push_to_hub:
-        # The Trainer would push from beside the merged model, and loading that folder would add the adapters twice.
-        raise SettingError("--push-to-hub cannot push a LoRA run. Drop it, and push the folder with `hf upload`.")
+    if task.job.lora and args.push_to_hub and args.hub_strategy != "end":
+        # The Trainer would copy adapters to where the merged model goes, and loading that would add them twice.
+        raise SettingError("A LoRA run is pushed once, when its adapters are merged. Drop --hub-strategy.")
     if task.job.early_stopping_patience and args.eval_strategy == "no":
         raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
 

@@ -37,7 +37,7 @@ def choose_folder(settings: Settings) -> Path:
     if settings["output_dir"]:
         return Path(settings["output_dir"]).expanduser()
     if isinstance(checkpoint := wanted_checkpoint(settings), Path):
-        return checkpoint.parent.parent if re.fullmatch(r"rerun-\d+", checkpoint.parent.name) else checkpoint.parent
+        return history.run_folder_of(checkpoint)
     if checkpoint:
         if settings.from_run is None or not (run := Path(settings.from_run).expanduser()).exists():
             raise SettingError("--resume-from-checkpoint needs the run's folder. Give --output-dir or --from-run.")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import ProgressCallback, set_seed
 
+from anychip.attributes import replaced
 from anychip.contracts import Collectives
 from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
@@ -28,7 +29,7 @@ from anychip.recipes.tasks.causal_lm import CausalLM
 from anychip.recipes.tasks.text_classification import TextClassification
 from anychip.recipes.trainer import RecipeTrainer
 from anychip.runtime.runtime import parts_of
-from anychip.trainer.binding import choose_runtime, replaced
+from anychip.trainer.binding import choose_runtime
 from anychip.trainer.stopping import Stop
 
 
@@ -177,6 +178,7 @@ class Run:
         )
         trainer.cyclical = self._settings["lr_scheduler_type"] == CYCLICAL
         trainer.reports_perplexity = job.task == jobs.CAUSAL and not job.has_choice_head
+        trainer.merge_adapters = self._merge_adapters if job.lora else None
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(self._progress)
         self._journal.trainer = trainer
@@ -221,7 +223,7 @@ class Run:
         if not self._job.eval_only:
             # A signal waits for the model, which may be in no checkpoint.
             with Stop().listening(), self._journal.noting_files():
-                self._save_model(trainer)
+                trainer.save_model()
                 # A run that had finished already keeps its figures.
                 if self._watcher.stepped or not (self._folder / "train_results.json").exists():
                     trainer.save_metrics("train", metrics)
@@ -252,14 +254,10 @@ class Run:
             best = self._args.metric_for_best_model
             outcome.notes.append(f"Kept the model with the best {best}, from {Path(state.best_model_checkpoint).name}.")
 
-    def _save_model(self, trainer: RecipeTrainer) -> None:
-        if not self._job.lora:
-            trainer.save_model()
-            return
-        trainer.save_model(self._folder / output.ADAPTER)
+    def _merge_adapters(self, adapters: Path) -> None:
         if self._leads:
             # The model in training may be sharded, so the adapters are merged into a fresh one.
             set_seed(self._args.seed)
             fresh = self._task.load(self._data)
-            models.merged(fresh.model, self._folder / output.ADAPTER).save_pretrained(self._folder)
+            models.merged(fresh.model, adapters).save_pretrained(self._folder)
             fresh.tokenizer.save_pretrained(self._folder)

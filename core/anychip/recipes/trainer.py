@@ -1,19 +1,35 @@
 """The Trainer that a recipe builds. Its loss and its steps are the stock ones."""
 
+import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from transformers.trainer_utils import EvalLoopOutput
 
+from anychip.attributes import replaced
 from anychip.recipes.optimizers import cyclical_schedule
+from anychip.recipes.output import ADAPTER
 from anychip.trainer import Trainer
-from anychip.trainer.binding import replaced
 
 
 class RecipeTrainer(Trainer):
     cyclical = False
     #: The evaluation loss is a mean over tokens, whose exponent is the perplexity.
     reports_perplexity = False
+    #: Given the folder with the saved adapters, writes the output folder's model.
+    merge_adapters: Callable[[Path], None] | None = None
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+        if output_dir is not None or self.merge_adapters is None:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")  # It saves first.
+        else:
+            adapters = Path(str(self.args.output_dir), ADAPTER)
+            super().save_model(adapters, _internal_call=True)
+            self.merge_adapters(adapters)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if not self.cyclical:

@@ -167,6 +167,8 @@ def _derive(settings: Settings) -> None:
     given = settings.given
     if any(name.startswith("lora_") for name in given):
         settings.derive(lora=True)
+    if settings["lora"] and settings["push_to_hub"]:
+        settings.derive(hub_strategy="end")
     if "do_train" in given and not settings["do_train"]:
         settings.derive(eval_only=True)
     if "do_eval" in given and not settings["do_eval"]:
