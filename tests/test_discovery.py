@@ -28,7 +28,7 @@ BROKEN = {
     "variables": (OFFER.format("variables", f"{FOUND}, environment={{'A': 1}}"), "strings to strings"),
     "options": (OFFER.format("options", f"{FOUND}, options=3"), "a data class"),
     "probe": (OFFER.format("probe", "probe=lambda: 1 / 0"), "ZeroDivisionError"),
-    "future": (OFFER.format("future", f"{FOUND}, api_version={API_VERSION + 1}"), "pip install -U anychip"),
+    "future": (OFFER.format("future", f"{FOUND}, api_version={API_VERSION + 1}"), "Upgrade anychip"),
 }
 
 

@@ -62,7 +62,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     if newer:
         raise CheckpointError(
             f"The checkpoint {folder} has format version {manifest['format_version']}, and this anychip reads up "
-            f"to {FORMAT_VERSION}. Upgrade with `pip install -U anychip`."
+            f"to {FORMAT_VERSION}. Upgrade anychip."
         )
     if manifest.pop("xxh3_128", None) != _checksum(manifest):
         raise damaged(folder / MANIFEST, "its checksum has changed")

@@ -127,11 +127,8 @@ def _specs() -> list[Offered[BackendSpec]]:
 def _probe(spec: BackendSpec) -> Availability:
     try:
         if spec.api_version > API_VERSION:
-            return Availability(
-                False,
-                f"It needs plugin API {spec.api_version} and this anychip has {API_VERSION}. "
-                "Upgrade with `pip install -U anychip`.",
-            )
+            reason = f"It needs plugin API {spec.api_version} and this anychip has {API_VERSION}. Upgrade anychip."
+            return Availability(False, reason)
         verdict = spec.probe()
         return Availability(bool(verdict.available), str(verdict.reason), bool(verdict.hardware_found))
     except PLUGIN_FAULTS as error:
