@@ -12,6 +12,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import anychip
+from anychip.portable.speedups import labelled_head
 from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
@@ -226,6 +227,20 @@ def test_the_hooks_of_autocast_do_not_bring_the_logits_back():
     trainer = build(model, extended(speedups=True, bf16=True), CAUSAL.rows(4))
     trainer.train()
     assert ("labelled_head" in used(trainer), len(widths)) == (True, 1)  # The trial's plain pass.
+
+
+def test_a_tied_weight_gets_its_gradient_without_a_copy(monkeypatch):
+    made, kept, backward = [], [], labelled_head._HeadAndLoss.backward
+
+    def noting(context, factor):
+        made.append(context.gradients[1].data_ptr())
+        return backward(context, factor)
+
+    monkeypatch.setattr(labelled_head._HeadAndLoss, "backward", staticmethod(noting))
+    model = CAUSAL.model("gpt2")
+    look = At("on_pre_optimizer_step", 0, lambda: kept.append(model.lm_head.weight.grad.data_ptr()))
+    build(model, extended(speedups=True), CAUSAL.rows(4), callbacks=[look]).train()
+    assert kept == made[-1:] != []
 
 
 def test_models_that_change_with_the_width_of_a_batch():

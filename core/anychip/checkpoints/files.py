@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +14,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError
 
+from anychip.attributes import replaced
 from anychip.checkpoints.manifest import Entry, damaged
 from anychip.errors import CheckpointError, describe
 
@@ -95,14 +96,11 @@ def load_rng(folder: Path, rank: int, processes: int) -> dict[str, Any] | None:
 @contextmanager
 def saving_on_this_rank(model: torch.nn.Module) -> Iterator[None]:
     """transformers 5 silently writes nothing outside rank 0, though each host may need its own copy."""
-    savers = [module for module in model.modules() if hasattr(type(module), "should_save_on_this_rank")]
-    try:
-        for module in savers:
-            vars(module)["should_save_on_this_rank"] = lambda is_main_process: True
+    with ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(type(module), "should_save_on_this_rank"):
+                stack.enter_context(replaced(module, should_save_on_this_rank=lambda is_main_process: True))
         yield
-    finally:
-        for module in savers:
-            vars(module).pop("should_save_on_this_rank", None)
 
 
 def save_weights(model: Any, state: dict[str, Any], folder: Path) -> None:

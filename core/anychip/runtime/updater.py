@@ -1,13 +1,13 @@
 """From finished backward passes to updated weights: average, unscale, clip, step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from anychip.contracts import ModelParallel, Zero1
+from anychip.contracts import Collectives, ModelParallel, Zero1
 from anychip.errors import SettingError
 from anychip.portable.buckets import in_buckets
 from anychip.runtime.parts import Parts
@@ -91,7 +91,8 @@ class Updater:
     def finish_gradients(self, parameters: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
         """Complete and clip the gradients. Returns their norm before clipping, the same in every process."""
         averaged = set().union(*(placed.take_averaged() for placed in self._models))
-        self._average([parameter for parameter in parameters if parameter not in averaged])
+        unfinished = [parameter for parameter in parameters if parameter not in averaged]
+        average_gradients(unfinished, self._parts.groups.data, self.sharding_of)
         for placed in self._models:
             placed.sharding.finish_gradients(placed.model)
         local = {p: self.sharding_of(p).local(p.grad) for p in parameters if p.grad is not None}
@@ -101,20 +102,6 @@ class Updater:
         if max_norm is not None and max_norm > 0:
             _multiply(list(local.values()), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
         return norm
-
-    def _average(self, parameters: list[torch.Tensor]) -> None:
-        group = self._parts.groups.data
-        trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        if group.size == 1 or not trainable:
-            return
-        # A weight that only some processes used needs a gradient in all; one that none used must keep none.
-        users = group.sum_numbers([parameter.grad is not None for parameter in trainable])
-        gradients = []
-        for parameter, used in zip(trainable, users, strict=True):
-            if used:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                gradients.append(self.sharding_of(parameter).local(parameter.grad))
-        in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
 
     def _global_norm(self, local: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         if self._parts.new_model_parallel is None:
@@ -156,6 +143,24 @@ class Updater:
         self.zero_1.step(self.optimizer)
         for tensor in on_device():
             tensor.copy_(torch.where(finite, tensor, before.get(tensor, 0.0)))
+
+
+def average_gradients(
+    parameters: Sequence[torch.Tensor],
+    group: Collectives,
+    sharding_of: Callable[[torch.Tensor], ModelParallel] = lambda _: _WHOLE,
+) -> None:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    if group.size == 1 or not trainable:
+        return
+    # A weight that only some processes used needs a gradient in all; one that none used must keep none.
+    users = group.sum_numbers([parameter.grad is not None for parameter in trainable])
+    gradients = []
+    for parameter, used in zip(trainable, users, strict=True):
+        if used:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(sharding_of(parameter).local(parameter.grad))
+    in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
 
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from anychip.arguments.choices import refuse
 from anychip.batching import StepLayout, leaves, map_tensors
 from anychip.contracts import Reduction
-from anychip.portable.buckets import in_buckets
 from anychip.runtime.placed_model import PlacedModel, host_state_dict, is_sharded
+from anychip.runtime.updater import average_gradients
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
@@ -153,13 +153,7 @@ class AcceleratorFacade:
             raise refuse("Clipping a sharded model's gradients by hand", "Set max_grad_norm instead.")
         if self.gradients_are_final:
             return weights, 1.0
-        if (group := parts.groups.data).size > 1:
-            users = group.sum_numbers([weight.grad is not None for weight in weights])
-            gradients = []
-            for weight in (weight for weight, used in zip(weights, users, strict=True) if used):
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                gradients.append(weight.grad)
-            in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
+        average_gradients(weights, parts.groups.data)
         return weights, parts.loss_scale.scale if parts.loss_scale else 1.0
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:

@@ -107,16 +107,3 @@ def portable_copy(args: Any) -> Any:
     vars(plain).update(vars(args), hub_token=args.hub_token and _Unsaved(args.hub_token), push_to_hub_token=None)
     vars(plain).pop(RECORD, None)
     return plain
-
-
-@contextmanager
-def replaced(target: Any, **values: Any) -> Iterator[None]:
-    """Set attributes for a while."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            vars(target).pop(name, None)
-        vars(target).update(before)

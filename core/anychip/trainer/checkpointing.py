@@ -10,12 +10,12 @@ from typing import Any
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
+from anychip.attributes import replaced
 from anychip.checkpoints import history
 from anychip.checkpoints.manifest import TRAINER_STATE
 from anychip.runtime.storage import Storage
 from anychip.runtime.training_state import own_training_state, require_finite_weights, trained_beside_adapters
 from anychip.runtime.updater import Updater
-from anychip.trainer.binding import replaced
 from anychip.trainer.resuming import Resume
 from anychip.trainer.run_record import Run
 from anychip.trainer.session import Session

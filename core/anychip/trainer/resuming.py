@@ -26,13 +26,9 @@ class Resume:
     passed_over: tuple[Path, ...]
 
 
-def asks_to_resume(wanted: Any) -> bool:
-    return str(wanted).lower() not in ("none", "false", "")
-
-
 def find_resume(session: Session, wanted: Any, run_folder: Path) -> Resume | None:
     """`wanted` is a path, true for the newest checkpoint, or "auto" for the newest if there is one."""
-    if not asks_to_resume(wanted) or (opened := _open(session, wanted, run_folder)) is None:
+    if str(wanted).lower() in ("none", "false", "") or (opened := _open(session, wanted, run_folder)) is None:
         return None
     folder = opened.folder
     if not (folder / TRAINER_STATE).exists():

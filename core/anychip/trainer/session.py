@@ -18,6 +18,7 @@ from anychip.arguments.choices import refuse
 from anychip.arguments.fields import field_notes
 from anychip.arguments.renamed import translate
 from anychip.arguments.settings import NAMES, Settings, read_settings, training_values
+from anychip.attributes import replaced
 from anychip.batching import SharedLoader, StepLayout
 from anychip.batching.balanced import BalancedLayout
 from anychip.batching.padding import Padding
@@ -28,7 +29,7 @@ from anychip.runtime.placed_model import PlacedModel
 from anychip.runtime.processes import require_agreement
 from anychip.runtime.runtime import Runtime, parts_of
 from anychip.trainer import regrouped, reporting
-from anychip.trainer.binding import ProcessState, bind, choose_runtime, portable_copy, replaced, vendor_arguments
+from anychip.trainer.binding import ProcessState, bind, choose_runtime, portable_copy, vendor_arguments
 from anychip.trainer.data_checks import CheckedCollator, LabelCheck
 from anychip.trainer.memory import is_out_of_memory, outside_a_pass
 from anychip.trainer.mixed_precision import autocast_forward

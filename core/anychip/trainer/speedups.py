@@ -124,12 +124,10 @@ class Speedups:
         small = sum(weight.numel() for weight in session.trainer.model.parameters()) < _FEWEST_WEIGHTS
         modules = [vars(module) for module in session.trainer.model.modules()]
         compiled = any(each.get("_compiled_call_impl") or "_orig_mod" in each["_modules"] for each in modules)
-        sparse = any(each.get("attention_type") == "block_sparse" for each in modules)
         obstacles = {
             "the model is too small to gain; speedups=True uses them anyway": small and not parts.request.speedups,
             "the model is sharded": parts.new_model_parallel is not None,
             "the model is compiled": compiled or (self._training and session.settings().compile is not None),
-            "short rows would switch the model from sparse to full attention for good": sparse,
             "weights in half precision would hide a wrong gradient": session.has_half_precision_weights(),
             "prediction_step is overridden": not self._training and session.overrides("prediction_step"),
             "this run only compiles": not parts.backend.capabilities.real_results,

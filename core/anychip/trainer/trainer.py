@@ -12,6 +12,7 @@ import transformers
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from anychip.arguments.foreign import converted
+from anychip.attributes import replaced
 from anychip.batching import length
 from anychip.checkpoints.files import saving_on_this_rank, untied
 from anychip.errors import AnychipError, SettingError
@@ -19,7 +20,6 @@ from anychip.plan import Plan
 from anychip.runtime import Runtime
 from anychip.runtime.placed_model import host_state_dict, is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
-from anychip.trainer.binding import replaced
 from anychip.trainer.data_checks import require_rows
 from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop

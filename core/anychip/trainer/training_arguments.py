@@ -10,12 +10,13 @@ import torch
 import transformers
 
 from anychip.arguments.renamed import RECORD, REMOVED, translate
+from anychip.attributes import replaced
 from anychip.errors import SettingError
 from anychip.plan import Plan
 from anychip.runtime.parts import Parts
 from anychip.runtime.processes import find_processes
 from anychip.runtime.runtime import Runtime, parts_of
-from anychip.trainer.binding import ProcessState, bind, choose_runtime, replaced, vendor_arguments
+from anychip.trainer.binding import ProcessState, bind, choose_runtime, vendor_arguments
 from anychip.trainer.upstream import LazyDevice
 
 

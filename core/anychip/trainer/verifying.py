@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from anychip.attributes import replaced
 from anychip.parity.verification import MODEL_LOSSES
 from anychip.runtime.verifying import subject_for, verify, wants_verification
-from anychip.trainer.binding import replaced
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup
-from anychip.portable.speedups.patching import has_hooks, patched, pretrained_models
+from anychip.portable.speedups.inspection import has_hooks, pretrained_models
 
 _ALONG_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 # These tell a loss, or a caller, what to do; a body passes them on at most.
@@ -79,7 +80,7 @@ class BodySpeedup(Speedup, ABC):
         self._idle = "another speed-up does this work, or the model's body was not called"
         with ExitStack() as stack:
             for body in self.owners:
-                stack.enter_context(patched(body, "forward", partial(self._forward, body, body.forward, how)))
+                stack.enter_context(replaced(body, forward=partial(self._forward, body, body.forward, how)))
             yield
 
     def idle(self) -> str | None:

@@ -7,8 +7,8 @@ from functools import partial
 from torch.nn import functional
 from transformers.activations import NewGELUActivation
 
+from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
-from anychip.portable.speedups.patching import patched
 
 
 class FusedGelu(Speedup):
@@ -19,7 +19,7 @@ class FusedGelu(Speedup):
     def for_pass(self, how: Pass) -> Iterator[None]:
         with ExitStack() as stack:
             for module in self.modules:
-                stack.enter_context(patched(module, "forward", partial(functional.gelu, approximate="tanh")))
+                stack.enter_context(replaced(module, forward=partial(functional.gelu, approximate="tanh")))
             yield
 
 

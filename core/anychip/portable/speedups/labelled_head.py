@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
-from anychip.portable.speedups.patching import has_hooks, is_stock, patched, pretrained_models
+from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
 
 _IGNORED = -100
 
@@ -48,7 +49,23 @@ class _HeadAndLoss(torch.autograd.Function):
         return *(each if each is None or unscaled else each.mul_(factor) for each in gradients), None, None, None
 
 
+class _Tied(torch.autograd.Function):
+    """One weight as the head's and the embeddings'. Autograd would copy the whole gradient to add a few rows to it."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        context.set_materialize_grads(False)
+        return weight.detach(), weight.detach()
+
+    @staticmethod
+    def backward(context: Any, whole: Tensor | None, rows: Tensor | None) -> Tensor | None:
+        if rows is None:
+            return whole
+        return rows.to_dense() if whole is None else whole.add_(rows)
+
+
 _head_and_loss: Callable[..., Tensor] = _HeadAndLoss.apply
+_tied: Callable[[Tensor], tuple[Tensor, Tensor]] = _Tied.apply
 
 
 def _has_readers(owner: Any) -> bool:
@@ -65,7 +82,7 @@ class _Head(Speedup):
     @contextmanager
     def for_pass(self, how: Pass) -> Iterator[None]:
         self._used = False
-        with patched(self._owner, "forward", partial(self._forward, self._owner.forward)):
+        with replaced(self._owner, forward=partial(self._forward, self._owner.forward)):
             yield
 
     def idle(self) -> str | None:
@@ -83,12 +100,13 @@ class CausalHead(_Head):
         embeddings = self._owner.get_input_embeddings()
         with ExitStack() as stack:
             if keywords.get("labels") is not None and not _has_readers(self._owner):
-                stack.enter_context(patched(self._head, "forward", self._pass_on))
-                stack.enter_context(patched(self._owner, "_loss_function", self._loss))
+                stack.enter_context(replaced(self._head, forward=self._pass_on))
+                stack.enter_context(replaced(self._owner, _loss_function=self._loss))
                 stack.callback(setattr, self, "_hidden", None)
-                # The head's gradient for a tied weight is dense, so the embeddings need only add their rows to it.
                 if type(embeddings) is nn.Embedding and embeddings.weight is self._head.weight:
-                    stack.enter_context(patched(embeddings, "sparse", True))
+                    for_head, for_embeddings = _tied(embeddings.weight)
+                    stack.enter_context(replaced(self._head, weight=for_head))
+                    stack.enter_context(replaced(embeddings, weight=for_embeddings, sparse=True))
             return forward(*args, **keywords)
 
     def _pass_on(self, hidden: Tensor) -> Tensor:

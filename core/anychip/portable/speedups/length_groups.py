@@ -42,4 +42,6 @@ def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:
     speedup = LengthGroups(context, tokens_per_group)
     if not speedup.owners:
         return "the model holds none of transformers' models"
+    if any(vars(module).get("attention_type") == "block_sparse" for module in context.model.modules()):
+        return "short rows would switch the model from sparse to full attention for good"
     return "the model's layers have hooks" if any(map(watched, speedup.owners)) else speedup

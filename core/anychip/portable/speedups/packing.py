@@ -7,9 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 from anychip.contracts import Speedup, SpeedupContext
 from anychip.portable.speedups.bodies import BodySpeedup, watched
+from anychip.portable.speedups.inspection import has_hooks, is_stock
 from anychip.portable.speedups.packed_attention import Packed
 from anychip.portable.speedups.packed_families import FAMILIES
-from anychip.portable.speedups.patching import has_hooks, is_stock
 
 
 class Packing(BodySpeedup):

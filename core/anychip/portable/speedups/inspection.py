@@ -1,7 +1,5 @@
-"""Finds the parts of a model that speed-ups replace, and replaces them for a while."""
+"""Finds the parts of a model that speed-ups replace, and tells whether anything else depends on them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -10,20 +8,6 @@ from transformers import PreTrainedModel
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Ours are for autocast and data parallel. transformers' stay once hidden states were asked for, and idle.
 _HARMLESS_HOOKS = ("anychip.", "transformers.utils.output_capturing")
-
-
-@contextmanager
-def patched(target: object, name: str, value: object) -> Iterator[None]:
-    attributes = vars(target)
-    had, before = name in attributes, attributes.get(name)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if had:
-            attributes[name] = before
-        else:
-            attributes.pop(name, None)
 
 
 def pretrained_models(model: nn.Module) -> list[Any]:
