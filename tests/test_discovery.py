@@ -1,6 +1,8 @@
+import enum
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -242,3 +244,43 @@ def test_a_tie_between_emulated_precisions_does_not_stop_auto():
     add_precision("fp8", "emulated")
     add_precision("fp8", "emulated")
     assert Runtime(precision="auto").precision != "fp8"
+
+
+class Mode(enum.Enum):
+    FAST = "fast"
+
+
+@dataclass
+class RichOptions:
+    mode: Mode | None = None
+    cache: Path = Path()
+    mesh: tuple[int, int] = (1, 1)
+    cores: list[int] | None = None
+    dtype: "only_for_a_type_checker.dtype" = None  # noqa: F821
+
+    def __post_init__(self):
+        if 0 in self.mesh:
+            raise ValueError("the mesh is empty")
+
+
+def test_backend_options_of_richer_types_are_made_from_json():
+    seen, create = [], spec("any").create
+    register_backend("rich", options=RichOptions, create=lambda c: seen.append(c.options) or create(c))
+    Runtime(backend_options='{"mode": "fast", "cache": "here", "mesh": [2, 4], "cores": [0], "dtype": 1}')
+    assert seen == [RichOptions(Mode.FAST, Path("here"), (2, 4), [0], 1)]
+    for options in ({"mode": "slow"}, {"cache": 1}, {"mesh": [1]}, {"cores": ["a"]}):
+        with pytest.raises(AnychipError, match=f"option {next(iter(options))!r} is"):
+            Runtime(backend_options=options)
+    with pytest.raises(AnychipError, match="the mesh is empty"):
+        Runtime(backend_options={"mesh": [0, 1]})
+
+
+def test_a_backend_that_cannot_take_its_device_is_an_error_of_ours():
+    def create(context):
+        backend = spec("any").create(context)
+        backend.activate = lambda: 1 / 0
+        return backend
+
+    register_backend("busy", create=create)
+    with pytest.raises(AnychipError, match="'busy' backend failed to take its device.*ANYCHIP_BACKEND"):
+        Runtime()

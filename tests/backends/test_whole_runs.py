@@ -21,6 +21,12 @@ def test_on_xlas_cpu_device():
     assert report_of("backends.on_xla", **ON_XLA)["classification"]["device"] == "xla"
 
 
+def test_xla_after_a_backward_pass_says_what_to_do():
+    require_torch_xla()
+    code = "import torch, anychip; torch.ones(1, requires_grad=True).sum().backward(); anychip.Runtime('xla')"
+    assert "Put `import torch_xla` at the top" in python("-c", code, check=False, **ON_XLA).stderr
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="a device in pure Python needs a newer torch")
 def test_native_neuron_on_its_stand_in():

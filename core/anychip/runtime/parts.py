@@ -26,7 +26,7 @@ from anychip.contracts import (
     SpeedupOffer,
     Zero1,
 )
-from anychip.errors import BackendError, SettingError, describe
+from anychip.errors import AnychipError, BackendError, SettingError, describe
 from anychip.plan import Plan
 from anychip.portable.collectives import SingleProcess
 from anychip.runtime.loss_scale import LossScale
@@ -122,7 +122,7 @@ def assemble(explicit: Choices) -> Parts:
     context = Context(backend=backend, request=request, processes=processes, plan=plan)
     offer = discovery.choose_precision(context, _source(choices, "precision"))
     world = discovery.choose_collectives(context).create(context) if processes.size > 1 else SingleProcess()
-    backend.activate()
+    _activate(backend)
     plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
@@ -161,6 +161,18 @@ def assemble(explicit: Choices) -> Parts:
         plan.record("loss scaling", "dynamic", f"small gradients underflow in {offer.name}")
     _newest_backend = backend
     return parts
+
+
+def _activate(backend: Backend) -> None:
+    try:
+        backend.activate()
+    except AnychipError:
+        raise
+    except Exception as error:
+        raise BackendError(
+            f"The {backend.name!r} backend failed to take its device ({describe(error)}). Repair it, or choose "
+            "another with ANYCHIP_BACKEND."
+        ) from error
 
 
 def _source(choices: Choices, name: str) -> str | None:

@@ -33,6 +33,20 @@ def on_host() -> bool:
     return bool(torch_xla.runtime.device_type() == "CPU")
 
 
+def _require_backward_passes(device: torch.device) -> None:
+    """Autograd counts the devices once, at its first use. Nothing is compiled for this, since nothing is read."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones(1, device=device, requires_grad=True).sum().backward()
+    except RuntimeError as error:
+        if "device_ready_queues_" not in str(error):
+            raise
+        raise AnychipError(
+            "This process made a backward pass before torch_xla was loaded, so torch cannot make one on XLA. "
+            "Put `import torch_xla` at the top of the script."
+        ) from error
+
+
 class XlaBackend(Backend):
     def __init__(self, context: BackendContext) -> None:
         self._context = context
@@ -48,6 +62,7 @@ class XlaBackend(Backend):
 
     def activate(self) -> None:
         self.device = torch_xla.device()
+        _require_backward_passes(self.device)
         vars(torch).setdefault("xla", _DEVICE_MODULE)
         plan, kind = self._context.plan, torch_xla.runtime.device_type()
         plan.record("PJRT device", kind, "from PJRT_DEVICE")
