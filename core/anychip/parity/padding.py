@@ -1,13 +1,14 @@
 """Finds by experiment whether padding leaves a loss as it is."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from anychip.batching import row_count
-from anychip.batching.padding import Padded, Padding
+from anychip.batching import map_tensors, row_count, take_rows
+from anychip.batching.padding import Padding
 from anychip.parity.detection import Measure, tolerance
 from anychip.parity.samples import LabelRules, samples
 
@@ -39,7 +40,34 @@ def harmless_padding(measure: Measure, batch: Any, wanted: Padding, *, half_prec
     return None
 
 
-def _measured(measure: Measure, padded: Padded) -> torch.Tensor | None:
+def widths(batches: Sequence[Any]) -> set[int]:
+    return {mask.shape[1] for batch in batches if (mask := _mask_of(batch)) is not None}
+
+
+def row_with_and_without_padding(batches: Sequence[Any], padding: Padding) -> tuple[Any, Any] | None:
+    """A batch's shortest row as its collator padded it, on whichever side, and as it would be alone."""
+    for batch in batches:
+        if (mask := _mask_of(batch)) is not None and not mask.all():
+            row = take_rows(batch, [int(mask.ne(0).sum(1).argmin())], len(mask))
+            places = row["attention_mask"][0].nonzero()[:, 0].tolist() or [0]
+            along = next((names for names in padding.sequences(row) if "attention_mask" in names), [])
+            return row, {**row, **{name: row[name][:, places[0] : places[-1] + 1] for name in along}}
+    return None
+
+
+def reads_padding(measure: Measure, rows: tuple[Any, Any], *, half_precision: bool) -> bool:
+    padded, alone = (_measured(measure, map_tensors(torch.clone, row)) for row in rows)
+    if padded is None or alone is None:
+        return False
+    return bool((padded - alone).norm() > tolerance(half_precision) * alone.norm())
+
+
+def _mask_of(batch: Any) -> torch.Tensor | None:
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    return mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
+
+
+def _measured(measure: Measure, padded: Any) -> torch.Tensor | None:
     try:
         return measure(padded).double()
     except Exception:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anychip.batching import any_batch, leaves, same_values
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import LabelRules, Weighting, find_weighting, gradient_sketch, harmless_padding, pooled, repeatable
+from anychip.parity.padding import reads_padding, row_with_and_without_padding, widths
 from anychip.parity.samples import samples
 from anychip.randomness import rng_state
 from anychip.trainer.session import Session
@@ -64,17 +65,24 @@ def weighting_for(session: Session, batches: list[Any], *, training: bool) -> We
     classes = getattr(getattr(session.trainer.model, "config", None), "num_labels", 0)
     classifies = session.has_stock_model() and type(session.base_model()).__name__.endswith("Classification")
     rules = LabelRules(session.has_stock_model(), classes if classifies else 0)
+    padded_row, half_precision = _row_that_the_layout_pads(session, batches), session.has_half_precision_weights()
 
     def attempt(subject: Subject) -> Weighting:
-        return find_weighting(
-            subject.measure,
-            batch,
-            session.trainer.label_names,
-            rules,
-            half_precision=session.has_half_precision_weights(),
-        )
+        measure = subject.measure
+        found = find_weighting(measure, batch, session.trainer.label_names, rules, half_precision=half_precision)
+        if found.exact and padded_row and reads_padding(measure, padded_row, half_precision=half_precision):
+            return replace(found, exact=False)
+        return found
 
     return _try(session, training, attempt, lambda found: found.exact)
+
+
+def _row_that_the_layout_pads(session: Session, batches: list[Any]) -> tuple[Any, Any] | None:
+    """None where all pieces have one width, as with padding to a fixed length."""
+    own = (widths(batches), row_with_and_without_padding(batches, session.wanted_padding(1)))
+    everyone = session.parts.groups.data.all_gather_object(own)
+    varies = len({width for theirs, _ in everyone for width in theirs}) > 1
+    return next((rows for _, rows in everyone if rows and varies), None)
 
 
 def padding_for(session: Session, batch: Any, wanted: Padding, *, training: bool) -> Padding:
@@ -88,7 +96,8 @@ def padding_for(session: Session, batch: Any, wanted: Padding, *, training: bool
 
     found = _try(session, training, attempt, lambda found: None if found is None else found == wanted)
     padding = Padding() if found is None else found
-    used = [name for name, on in {"lengths": padding.multiple != 1, "rows": padding.rows}.items() if on]
+    lengths = padding.multiple != 1 and isinstance(batch, Mapping) and padding.sequences(batch)
+    used = [name for name, on in {"lengths": lengths, "rows": padding.rows}.items() if on]
     reason = "the backend wants few shapes, and this left the loss as it was on a few rows"
     if padding != wanted:
         why = "it could not be tried" if found is None else "more would change the loss"

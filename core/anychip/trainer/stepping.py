@@ -224,7 +224,7 @@ class Stepper:
     def _record_weighting(self, weighting: Weighting) -> None:
         reasons = {
             True: "pieces weighted so gave the gradient of the whole, on a few rows",
-            False: "it depends on the whole batch, so each piece is its own batch and the result varies with them",
+            False: "it depends on the whole batch or its padding, so the result varies with the pieces",
             None: "it could not be tried on a few rows, so each piece is its own batch",
         }
         self._session.plan.record("loss", str(weighting), reasons[weighting.exact])
