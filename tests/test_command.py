@@ -11,6 +11,7 @@ from anychip.cli import main
 from anychip.recipes.checks import Watcher
 from anychip.recipes.run import Run
 from anychip.recipes.settings.job import Job, flag
+from anychip.recipes.trainer import RecipeTrainer
 from support import ROOT
 from support.files import WORDS, train_command
 
@@ -97,6 +98,9 @@ def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
         (["--freeze-layers", "3"], "the model has 2"),
         (["--lora-targets", "q_proj"], "It has: dense, key, query, value"),
         (["--lora", "--push-to-hub", "--hub-strategy=checkpoint", "--dry-run"], "A LoRA run is pushed once"),
+        (["--prediction-loss-only", "--metric-for-best-model=f1"], "Drop --prediction-loss-only"),
+        (["--eval-fraction=0.2"], "though others are given"),
+        (["--model=", "--tokenizer=tiny", '--model-config={"model_type": "gpt2", "n_layers": 1}'], "mean 'n_layer'"),
         (["--max-length", "81"], "the model takes 80"),
         (["--config-overrides", '{"hidden_sise": 8}'], "Did you mean 'hidden_size'"),
         (["--eval-fraction", "0", "--eval-file=", "--eval-on-start"], "nothing to evaluate on"),
@@ -139,9 +143,9 @@ def test_another_folders_checkpoint_is_no_leave_to_overwrite(capsys, undrawn):
     assert [path.name for path in Path("out").glob("checkpoint-*")] == ["checkpoint-2"]
 
 
-@pytest.mark.parametrize("stage", ["_load", "_save_model"])
+@pytest.mark.parametrize("stage", ["_load", "_merge_adapters"])
 def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch, capsys, undrawn):
-    command, work, others = train_command("--max-steps=1", "--overwrite-output-dir"), getattr(Run, stage), []
+    command, work, others = train_command("--max-steps=1", "--overwrite-output-dir", "--lora"), getattr(Run, stage), []
 
     def meanwhile(*values):
         monkeypatch.setattr(Run, stage, work)
@@ -155,8 +159,10 @@ def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch,
 
 
 def test_sigterm_waits_for_the_final_save(monkeypatch, undrawn):
-    save = Run._save_model
-    monkeypatch.setattr(Run, "_save_model", lambda *values: (signal.raise_signal(signal.SIGTERM), save(*values)))
+    save = RecipeTrainer.save_model
+    monkeypatch.setattr(
+        RecipeTrainer, "save_model", lambda *values: (signal.raise_signal(signal.SIGTERM), save(*values))
+    )
     with pytest.raises(SystemExit, match="143"):
         main(train_command("--max-steps=1", "--save-strategy=no"))
     record = json.loads(Path("out/anychip_run.json").read_text())

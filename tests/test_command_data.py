@@ -71,6 +71,7 @@ def no_network(monkeypatch):
         ("a.jsonl", '{"text": "café, y", "label": "007"}\n\n{"Label": "null", "text": "NA"}\n'),
         ("a.json", json.dumps(OBJECTS, indent=1)),
         ("a.json", json.dumps({"version": 1, "data": OBJECTS, "note": "x"})),
+        ("a.json", json.dumps({"schema": {"fields": [{"name": "text"}]}, "tags": ["x"], "data": OBJECTS})),
     ],
 )
 def test_files_as_people_save_them(name, contents):
@@ -121,6 +122,24 @@ def test_a_file_that_cannot_be_read_names_the_line_and_the_cause(name, contents,
 def test_a_row_has_a_limit(name, start):
     with pytest.raises(DataError, match="line 2, starts a row of more than 4,194,304 characters"):
         read(name, start + ("x" * 1023 + "\n" * start.endswith('"')) * (LONGEST_ROW // 1000))
+
+
+def test_a_row_that_holds_a_columns_name_is_not_the_header():
+    text = {"text": Column("text")}
+    with pytest.raises(DataError, match="line 1, has no column 'text'"):
+        read("a.csv", "id,type,content\n0,text,hello\n1,image,a cat\n", text)
+    assert read("a.csv", "Tickets, May\nid,type,text\n0,text,hello\n", text) == [("hello",)]
+
+
+def test_a_text_file_keeps_its_paragraphs():
+    rows = read("a.txt", "\r\none\r\ntwo\r\n\r\nthree\r\n\r\n", {"text": Column("text")})
+    assert "\n".join(line for (line,) in rows) == "one\ntwo\n\nthree"
+
+
+def test_a_tool_call_stays_as_written():
+    chat = [{"role": "assistant", "content": "", "tool_calls": [{"name": "set", "arguments": {"to": 21, "at": 1.5}}]}]
+    [(stored,)] = read("a.jsonl", json.dumps({"chat": chat}), {"messages": Column("chat", "messages")})
+    assert stored == json.dumps(chat)
 
 
 def test_a_named_encoding_is_used():
@@ -177,8 +196,10 @@ def test_parquet_saved_folders_and_the_hub_give_the_names_of_classes(monkeypatch
     # A stand-in for the Hub.
     monkeypatch.setattr(datasets, "load_dataset", lambda *asked: {("me/tickets", "small"): splits}[asked])
     assert listed(load(train_file="a.parquet").train) == listed(load(train_file="one").train) == CLEAN
-    for data in (load(train_file="both"), load(dataset="both"), load(dataset="me/tickets", dataset_config="small")):
+    sources = [{"train_file": "both"}, {"dataset": "both"}, {"dataset": "me/tickets", "dataset_config": "small"}]
+    for data in (load(**each, eval_fraction=None) for each in sources):
         assert (listed(data.train), listed(data.eval)) == (CLEAN, CLEAN[1:])
+    assert load(dataset="both", eval_fraction=0).eval is None
     with pytest.raises(DataError, match="no split 'test'"):
         load(dataset="both", eval_split="test")
 
@@ -193,6 +214,12 @@ def test_held_out_rows_are_whole_groups_with_a_share_of_each_label():
     data = load(train_file="a.csv", eval_fraction=0.2, group_column="group")
     trained, held = ({group for *_, group in listed(part)} for part in (data.train, data.eval))
     assert (len(held), trained & held) == (6, set())
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_large_group_is_not_held_out_for_a_small_share(seed):
+    Path("a.csv").write_text("\n".join(["text,label,group", *(f"text {n},a,{max(n, 79) // 5}" for n in range(100))]))
+    assert len(load(train_file="a.csv", eval_fraction=0.1, group_column="group", split_seed=seed).eval) == 10
 
 
 def test_rows_are_tokenized_once_until_something_changes():

@@ -42,6 +42,7 @@ FORMAT_1 = {
     "versions": {"anychip": "0.1.0"},
     "layout": {"backend": "cpu", "processes": 1, "threads": 2},
     "data": {"train": {"source": "/a.csv", "rows": 2, "fingerprint": "0" * 32}},
+    "changed_on_resume": [],
     "plan": {},
     "mlflow_run_id": "",
     "files": ["model.safetensors"],
@@ -208,6 +209,21 @@ def test_a_stopped_run_resumes_to_the_same_weights(flags, stop, status, monkeypa
     assert Path("out/curves.png").exists()
     assert main(["train", "--from-run=out", "--resume-from-checkpoint"]) == 0
     assert changed("out", "unbroken") == []
+
+
+def test_the_record_of_a_resumed_run_has_the_values_in_force(capsys):
+    assert main(train_command("--max-steps=2", "--lr=0.01", "--per-device-train-batch-size=4")) == 0
+    resume = ["train", "--from-run=out", "--resume-from-checkpoint", "--lr=0.5", "--per-device-train-batch-size=2"]
+    before = read_json("out/anychip_run.json")
+    assert main([*resume, "--max-length=2"]) == 0  # It has finished, and takes no step.
+    assert read_json("out/anychip_run.json")["settings"] == before["settings"]
+    assert main([*resume, "--max-steps=3"]) == 0
+    record = read_json("out/anychip_run.json")
+    assert (record["settings"]["learning_rate"], record["settings"]["effective_batch_size"]) == (0.01, 4)
+    assert record["changed_on_resume"] == ["max_steps"]
+    capsys.readouterr()
+    assert main(["train", "--from-run=out", "--dry-run"]) == 0
+    assert "changed midway: max_steps" in capsys.readouterr().err
 
 
 def test_a_config_file_can_ask_for_processes():

@@ -9,9 +9,11 @@ import pytest
 import torch
 import transformers
 
+from anychip.batching.padding import Padding
 from anychip.cli import main
 from anychip.recipes import curves
 from anychip.recipes.tasks import sequences
+from anychip.recipes.tasks.choice_head import ChoiceCollator
 from anychip.recipes.tasks.text_classification import accuracy_and_f1, errors_and_correlations
 from anychip.recipes.trainer import RecipeTrainer
 from support import commands
@@ -44,8 +46,8 @@ def test_regression_metrics_with_ties():
 def test_the_last_step_is_not_evaluated_twice(monkeypatch):
     steps, evaluate = [], RecipeTrainer.evaluate
     monkeypatch.setattr(RecipeTrainer, "evaluate", lambda t, **k: steps.append(t.state.global_step) or evaluate(t, **k))
-    assert main(train_command("--max-steps=2", "--eval-steps=1")) == 0
-    assert (steps, results()["eval_loss"]) == ([1, 2], logged("eval_loss")[-1])
+    assert main(train_command("--max-steps=3", "--eval-steps=2", "--load-best-model-at-end=false")) == 0
+    assert (steps, results()["eval_loss"]) == ([2, 3], logged("eval_loss")[-1])
 
 
 def test_regression_reads_the_second_text_of_a_pair():
@@ -109,6 +111,21 @@ def test_a_lora_classifier_keeps_its_head():
     assert [classify(text)[0]["label"] for text in ("apple pear", "car bus")] == ["NA", "007"]
 
 
+def test_a_decoder_classifies_each_row_as_it_would_alone(capsys):
+    commands.write_language_model()
+    transformers.AutoTokenizer.from_pretrained("lm", padding_side="left").save_pretrained("lm")
+    transformers.AutoConfig.from_pretrained("lm", pad_token_id=0).save_pretrained("lm")
+    write_lines("pairs.jsonl", [{"text": f"{q} {a}", "label": len(q) > 3} for q, a in PAIRS.items()])
+    files = ["--model=lm", "--train-file=pairs.jsonl", "--eval-file=pairs.jsonl", "--output-dir=out"]
+    assert main(["train", "--task=text-classification", *files, "--lora", "--max-steps=2", "--lr=0.01"]) == 0
+    again = ["train", "--from-run=out", "--eval-only"]
+    for rows in (1, 5):
+        assert main([*again, "--model=out", f"--per-device-eval-batch-size={rows}", f"--output-dir={rows}"]) == 0
+        assert results(str(rows))["eval_loss"] == pytest.approx(results()["eval_loss"], rel=1e-5)
+    assert main([*again, "--model=out/checkpoint-2", "--output-dir=none"]) == 2
+    assert "holds only LoRA adapters" in capsys.readouterr().err
+
+
 def test_frozen_layers_stay_as_they_were():
     assert main(completion_command("--max-steps=2", "--freeze-layers=1")) == 0
     assert {name.split(".")[1] + name.split(".")[2][0] for name in changed("lm", "out")} == {"h1", "ln_fw", "ln_fb"}
@@ -153,6 +170,22 @@ def test_only_the_assistant_is_learnt(last_turn_only):
     assert labels[:7] == [-100] * 7
     learnt = tokenizer.decode([label for label in labels if label >= 0])
     assert learnt == f"is red [EOS]{' :' * bool(last_turn_only)} has wheels [EOS]"
+
+
+def test_the_plain_template_teaches_a_tool_call():
+    tokenizer = commands.write_language_model()
+    tokenizer.chat_template = sequences.PLAIN_CHAT_TEMPLATE
+    chat = [{"role": "user", "content": "car"}, {"role": "assistant", "content": "", "tool_calls": [{"name": "bus"}]}]
+    [(_, labels)] = sequences.chats(tokenizer, [json.dumps(chat)], 99, {"cut": 0})
+    assert commands.WORDS.index("bus") in labels
+
+
+def test_the_choice_head_gives_a_compiling_backend_few_shapes():
+    rows = [{"input_ids": [[1] * 3, [1] * 40], "targets": [1] * 3}]
+    batch = ChoiceCollator(0, Padding(multiple=0))(rows)
+    assert {name: value.shape[-1] for name, value in batch.items() if value.ndim == 3} == dict.fromkeys(
+        ("input_ids", "attention_mask", "targets"), 64
+    )
 
 
 def test_a_chat_model_answers_through_its_saved_template():

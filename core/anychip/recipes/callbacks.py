@@ -18,6 +18,14 @@ class FrequentLogs(TrainerCallback):
             control.should_log = True
 
 
+class EvaluateLastStep(TrainerCallback):
+    """transformers 4.57 leaves out the steps after the last whole interval, which could then never be the best."""
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.eval_strategy == "steps" and state.global_step >= max(state.max_steps, args.eval_delay or 0):
+            control.should_evaluate = True
+
+
 class Progress(ProgressCallback):
     """Shows the loss in the bar, beside the speed and the time left, and gives each evaluation one line."""
 

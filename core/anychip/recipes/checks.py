@@ -29,6 +29,8 @@ def check_arguments(task: Task, args: Any) -> None:
     best, metrics = args.metric_for_best_model, ("loss", *task.metrics)
     if (best or "loss").removeprefix("eval_") not in metrics:
         raise SettingError(f"--metric-for-best-model is {best!r}. Use {', '.join(metrics[:-1])} or {metrics[-1]}.")
+    if args.prediction_loss_only and (best or "loss").removeprefix("eval_") != "loss":
+        raise SettingError(f"The best model is chosen by {best}, which needs predictions. Drop --prediction-loss-only.")
     if args.batch_eval_metrics or not args.eval_do_concat_batches:
         raise SettingError("Metrics need all predictions. Drop --batch-eval-metrics and --eval-do-concat-batches.")
     if not 0 <= args.seed < 2**32:
@@ -42,6 +44,8 @@ def check_arguments(task: Task, args: Any) -> None:
         raise SettingError("A LoRA run is pushed once, when its adapters are merged. Drop --hub-strategy.")
     if task.job.early_stopping_patience and args.eval_strategy == "no":
         raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
+    if best and args.save_strategy == "no":
+        warnings.warn("With --save-strategy no, the last model is kept and not the best.", stacklevel=2)
 
 
 def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
@@ -69,11 +73,20 @@ def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *,
         warnings.warn(f"The result may differ from the earlier run's: this has {'; '.join(found)}.", stacklevel=2)
 
 
-def compare_with_resumed(record: Record, resumed: Record) -> None:
+def compare_with_resumed(record: Record, resumed: Record) -> list[str]:
+    """What has changed, on this resume or an earlier one."""
     now = record.to_dict()["settings"]
-    for name in _DEFINE_THE_RUN:
-        if (then := resumed.settings.get(name, now[name])) != now[name]:
-            warnings.warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.", stacklevel=2)
+    changed = [name for name in _DEFINE_THE_RUN if resumed.settings.get(name, now[name]) != now[name]]
+    for name in changed:
+        then = resumed.settings[name]
+        warnings.warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.", stacklevel=2)
+    rows = [{key: each.data.get("train", {}).get(key) for key in ("rows", "fingerprint")} for each in (record, resumed)]
+    return [*resumed.changed_on_resume, *changed, *["training rows"] * (rows[0] != rows[1])]
+
+
+def check_repeatable(earlier: Record) -> None:
+    if changed := ", ".join(earlier.changed_on_resume):
+        warnings.warn(f"The result will differ from the earlier run's, which changed midway: {changed}.", stacklevel=2)
 
 
 class Watcher(TrainerCallback):

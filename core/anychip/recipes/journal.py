@@ -23,7 +23,7 @@ class Journal(TrainerCallback):
         self.record = Record(versions=installed_versions(), files=list(self.resumed.files) if self.resumed else [])
         self.note_settings()
         self._tracked: TrackedRun | None = None
-        self._has_folder = False
+        self._has_folder = self._stepped = False
         self.trainer: Any = None
 
     def note_settings(self) -> None:
@@ -31,10 +31,20 @@ class Journal(TrainerCallback):
         self.record.sources = {name: given.source for name, given in self._settings.given.items()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.resumed:
+            self._note_values_in_force(self.resumed)
         if not self._overwrites:
             self.take_folder()
 
+    def _note_values_in_force(self, resumed: Record) -> None:
+        record, changed = self.record, self.trainer.changed_on_resume()
+        earlier = {**resumed.settings, "effective_batch_size": self.trainer.plan["rows per step"].value}
+        for name in (name for name, kept in changed.items() if kept and name in earlier):
+            record.settings[name], record.sources[name] = earlier[name], "the resumed checkpoint"
+        record.changed_on_resume = sorted({*record.changed_on_resume, *(name for name in changed if not changed[name])})
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stepped = True
         # An earlier run is removed only once the new one is seen to work.
         self.take_folder()
 
@@ -78,6 +88,9 @@ class Journal(TrainerCallback):
 
     def _close(self, error: BaseException | None) -> None:
         shown = []
+        if self.resumed and not self._stepped:  # The weights are still those of the earlier settings.
+            for name in ("settings", "sources", "versions", "layout", "data", "changed_on_resume"):
+                setattr(self.record, name, getattr(self.resumed, name))
         try:
             if self._has_folder:
                 if self.trainer.state.global_step:

@@ -52,17 +52,28 @@ def _loading_model(job: Job) -> Any:
 
 
 def load_config(job: Job) -> Any:
+    overrides = job.config_overrides or {}
+    if job.model and Path(job.model, "adapter_config.json").exists() and not Path(job.model, "config.json").exists():
+        raise SettingError(f"{job.model} holds only LoRA adapters. Give the folder of its finished run as --model.")
     with _loading_model(job):
         if isinstance(job.model_config, dict):
-            if "model_type" not in job.model_config:
-                raise SettingError("--model-config has no model_type. Give one, such as gpt2.")
-            return AutoConfig.for_model(**{**job.model_config, **(job.config_overrides or {})})
+            return _config_from({**job.model_config, **overrides})
         name = job.model or job.model_config or ""
-        config, unknown = AutoConfig.from_pretrained(
-            name, return_unused_kwargs=True, **_from_hub(job), **(job.config_overrides or {})
-        )
-    for key in unknown.keys() & (job.config_overrides or {}).keys():
+        config, unknown = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_from_hub(job), **overrides)
+    for key in unknown.keys() & overrides.keys():
         raise SettingError(f"--config-overrides has {key!r}, which {name} lacks.{suggestion(key, config.to_dict())}")
+    return config
+
+
+def _config_from(values: dict[str, Any]) -> Any:
+    if "model_type" not in values:
+        raise SettingError("--model-config has no model_type. Give one, such as gpt2.")
+    config, usual = AutoConfig.for_model(**values), AutoConfig.for_model(values["model_type"])
+    # A configuration keeps any key that it does not know, and nothing reads it.
+    for key in values:
+        if key in vars(config) and not hasattr(usual, key):
+            nearest = suggestion(key, usual.to_dict())
+            raise SettingError(f"The configuration of {config.model_type} has no {key!r}.{nearest} Correct it.")
     return config
 
 
@@ -102,8 +113,9 @@ def load_model(job: Job, auto_class: Any, config: Any) -> Loaded:
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=job.trust_remote_code)
     if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer))
+    # A classifier finds a row's last token by this id.
     for settings in (model.config, getattr(model, "generation_config", None)):
-        if settings is not None and getattr(settings, "pad_token_id", None) is None:
+        if settings is not None:
             settings.pad_token_id = tokenizer.pad_token_id
     return Loaded(model, tokenizer, list(range(known, len(tokenizer))), untrained)
 

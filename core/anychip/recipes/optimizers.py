@@ -19,6 +19,7 @@ OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
     "adafactor": Adafactor,
     "sgd": torch.optim.SGD,
     "rmsprop": torch.optim.RMSprop,
+    "adagrad": torch.optim.Adagrad,
 }
 _OTHER_NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
 

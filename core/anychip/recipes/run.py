@@ -17,7 +17,7 @@ from anychip.contracts import Collectives
 from anychip.errors import AnychipError, SettingError
 from anychip.plan import Plan
 from anychip.recipes import checks, models, output
-from anychip.recipes.callbacks import EarlyStopping, FrequentLogs, Progress, scores
+from anychip.recipes.callbacks import EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.splits import load_data
 from anychip.recipes.journal import Journal
@@ -150,14 +150,16 @@ class Run:
         if earlier := self._journal.resumed or self._settings.repeated:
             checks.compare_with_earlier(self._settings, record, earlier, repeating=self._settings.repeated is not None)
         if self._journal.resumed:
-            checks.compare_with_resumed(record, self._journal.resumed)
+            record.changed_on_resume = checks.compare_with_resumed(record, self._journal.resumed)
+        elif self._settings.repeated and not job.eval_only:
+            checks.check_repeatable(self._settings.repeated)
         wanted = [part for part in parts if part == "eval" or not job.eval_only]
         self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
 
     def _build_trainer(self) -> RecipeTrainer:
         job, args, loaded = self._job, self._args, self._loaded
         model = loaded.model if job.eval_only else models.choose_trained_weights(job, loaded, self._task.peft_task)
-        callbacks = [self._watcher, self._journal]
+        callbacks = [self._watcher, self._journal, EvaluateLastStep()]
         if not self._settings.given.keys() & {"logging_steps", "logging_strategy"}:
             callbacks.append(FrequentLogs())
         if job.early_stopping_patience and not job.eval_only:

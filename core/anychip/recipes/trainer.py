@@ -31,6 +31,9 @@ class RecipeTrainer(Trainer):
             super().save_model(adapters, _internal_call=True)
             self.merge_adapters(adapters)
 
+    def changed_on_resume(self) -> dict[str, bool]:
+        return self._session.changed_on_resume
+
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if not self.cyclical:
             return super().create_scheduler(num_training_steps, optimizer)

@@ -50,6 +50,7 @@ def settle_settings(session: Session, run: Run) -> None:
         kept = name in _FROM_THE_CHECKPOINT and not run.weights_only
         run.settings[name] = in_force = saved if kept else given
         if saved.removesuffix(".0") != given.removesuffix(".0"):
+            session.changed_on_resume[name] = kept
             _report(session, name, in_force, f"{name} was {saved} in the checkpoint and is {given} now")
 
 

@@ -64,6 +64,8 @@ class Session:
         self._placed: PlacedModel | None = None
         #: The rows of a step in the checkpoint being resumed, which win over the arguments.
         self.resumed_step_rows: int | None = None
+        #: The arguments that differ from that checkpoint's, and whether its value is the one in force.
+        self.changed_on_resume: dict[str, bool] = {}
         #: For "training" and "evaluation", once more rows have run out of memory.
         self.rows_that_fit: dict[str, int] = {}
         self.stop = Stop()
@@ -108,6 +110,7 @@ class Session:
         self._args = args
         if not keep_plan:
             self.resumed_step_rows = self.row_lengths = None
+            self.changed_on_resume = {}
             self.record_step_layout(self.step_layout())
 
     def settings(self) -> Settings:
@@ -144,6 +147,7 @@ class Session:
         asked = self._asked_step_rows(layout.piece_rows)
         if layout.step_rows != asked:
             reason = f"kept from the checkpoint, though the arguments give {asked}; at most {pieces}"
+            self.changed_on_resume["effective_batch_size"] = True
             warnings.warn(f"The resumed run keeps its {layout.step_rows} rows a step, not {asked}.", stacklevel=2)
         else:
             reason = f"chosen by effective_batch_size; at most {pieces}" if settings.effective_batch_size else pieces

@@ -30,9 +30,12 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
 
 
 def text_rows(path: Path, encoding: str) -> Iterator[Row]:
+    """Empty lines between others part paragraphs, and go with the line that follows."""
+    last = None
     for number, line in enumerate(lines_of(path, encoding), start=1):
         if line.strip():
-            yield number, [line.removesuffix("\n")]
+            yield number, ["\n" * (number - last - 1 if last else 0) + line.removesuffix("\n")]
+            last = number
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,10 @@ def find_header(path: Path, encoding: str, columns: Sequence[str]) -> Header | N
             key=lambda reading: (reading[0], len(reading[1].names)),
         )
         if found == len(wanted):
-            return header
+            # One name may also be a value, in a row under a header that lacks it.
+            above = best[1] if best and found == 1 else None
+            is_row = above and above.delimiter == header.delimiter and len(above.names) >= len(header.names) > 1
+            return above if is_row else header
         if header.names and (best is None or (found, len(header.names) > 1) > best[0]):
             best = (found, len(header.names) > 1), header
     return best[1] if best else None

@@ -12,6 +12,8 @@ from anychip.recipes.data.values import LONGEST_ROW, JsonNumber, find_column, si
 from anychip.recipes.decoding import open_text
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_KEY = re.compile(r'\s*([{,])\s*"([^"\\]*)"\s*:\s*')
+_LIST_OF_OBJECTS = re.compile(r"\[\s*\{")
 _CHUNK = 2**20
 
 
@@ -81,16 +83,25 @@ class _Scanner:
     def opens_list_under(self, columns: Sequence[str]) -> bool:
         """Steps into a file such as {"data": [{...}]}, unless that key is itself a column."""
         self.peek()
-        found = re.compile(r'\{\s*(?:"\w+"\s*:\s*(?:"[^"\\]*"|[\w.]+)\s*,\s*)*"(\w+)"\s*:\s*(?=\[\s*\{)').match(
-            self._text, self._at
-        )
-        if found is None or {*map(simplified, re.findall(r'"(\w+)"\s*:', found[0]))} & {*map(simplified, columns)}:
+        if (start := self._start_of_list(set(map(simplified, columns)))) is None:
             return False
         # In JSON Lines another object follows, and the list is just a column that nobody asked for.
         if re.search(r"\}[ \t]*\n\s*\{", self._text):
             return False
-        self._advance(found.end())
+        self._advance(start)
         return True
+
+    def _start_of_list(self, columns: set[str]) -> int | None:
+        """Of the first list of objects in the object that begins here, past any other entries."""
+        at, opening = self._at, "{"
+        while (key := _KEY.match(self._text, at)) and key[1] == opening and simplified(key[2]) not in columns:
+            if _LIST_OF_OBJECTS.match(self._text, key.end()):
+                return key.end()
+            try:
+                at, opening = self._decoder.raw_decode(self._text, key.end())[1], ","
+            except (ValueError, RecursionError):
+                break
+        return None
 
     def invalid(self, cause: str, line: int) -> DataError:
         return DataError(

@@ -18,6 +18,7 @@ from anychip.recipes.data.values import Column
 from anychip.recipes.settings.job import Job, flag
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev", "eval")
+_USUAL_FRACTION = 0.1
 _INPUTS = ("text", "text_pair", "prompt", "messages")
 
 
@@ -45,7 +46,7 @@ def load_data(job: Job, columns: Mapping[str, Column], cache: Cache) -> Data:
             columns = {**columns, "group": Column(job.group_column, "label")}
         source = _source(job, name, job.train_split, _names(columns), is_file=not job.dataset)
         train = read_rows(source, columns, cache, job.decimal_mark)
-        if held_out is None and job.eval_fraction:
+        if held_out is None and job.eval_fraction != 0:
             train, held_out = _hold_out(job, train, by_label=columns.get("label") == Column(job.label_column, "label"))
     return Data(_capped(train, job, "max_train_rows"), _capped(held_out, job, "max_eval_rows"))
 
@@ -76,19 +77,23 @@ def _evaluation_source(job: Job, columns: list[str]) -> Source | None:
     )
     if job.eval_split and None in splits:
         raise SettingError(f"--eval-split is {job.eval_split!r}, but {name} has no splits. Give --eval-file.")
-    split = job.eval_split or next((split for split in _EVALUATION_SPLITS if split in splits), None)
+    usual = _EVALUATION_SPLITS if job.eval_fraction is None else ()
+    split = job.eval_split or next((split for split in usual if split in splits), None)
     return split_source(name, splits, split or "validation", columns) if split or job.eval_file else None
 
 
 def _hold_out(job: Job, rows: Rows, *, by_label: bool) -> tuple[Rows, Rows | None]:
     count = len(rows)
-    wanted = min(max(1, round(job.eval_fraction * count)), count - 1)
+    wanted = min(max(1, round((job.eval_fraction or _USUAL_FRACTION) * count)), count - 1)
     if rows.continuous:  # Lines from here and there would break up both texts.
         chosen = np.arange(count) >= count - wanted
     else:
         uses = ["group"] if job.group_column else [use for use in _INPUTS if use in rows.table.column_names]
         labels = _hashes(rows, ["label"], 0) if by_label else np.zeros(count, dtype=np.uint64)
         chosen = _choose_groups(_hashes(rows, uses, job.split_seed), labels, wanted)
+    if chosen.sum() > 2 * wanted + 1:
+        held = f"{chosen.sum()} of {count} rows of {rows.name} are held out"
+        warnings.warn(f"{held}, not {wanted}, since no smaller group can be. --eval-file gives others.", stacklevel=2)
     if chosen.any():
         return rows.only(~chosen), rows.only(chosen)
     message = f"{rows.name} has too few different rows to hold any out"
@@ -113,6 +118,7 @@ def _choose_groups(groups: NDArray[Any], labels: NDArray[Any], wanted: int) -> N
     progress[by_label] = (np.arange(len(sizes)) - np.repeat(starts, lengths) + 0.5) / np.repeat(lengths, lengths)
     progress[by_label[starts + lengths - 1]] = np.inf
     order = np.argsort(progress, kind="stable")[: len(sizes) - len(starts)]
+    order = order[sizes[order] <= max(wanted, sizes[order].min(initial=len(groups)))]
     before = np.cumsum(sizes[order]) - sizes[order]
     return np.isin(group_of_row, order[before < wanted])
 

@@ -104,11 +104,21 @@ def as_messages(value: Any) -> str:
         if not isinstance(role, str) or not (isinstance(content, str) or message.get("tool_calls")):
             raise Unusable("a message without a role and a text", shape)
         role = role.strip().lower()
-        others = {key: item for key, item in message.items() if item is not None and key not in ("from", "value")}
-        tidy.append({**others, "role": _ROLES.get(role, role), "content": content or ""})
+        named = ("role", "content", "from", "value")
+        others = {key: _with_numbers(item) for key, item in message.items() if item is not None and key not in named}
+        tidy.append({"role": _ROLES.get(role, role), "content": content or "", **dict(sorted(others.items()))})
     if not any(message["role"] == "assistant" for message in tidy):
         raise Unusable("no message from the assistant", "Add the answer to learn, or remove the row.")
-    return as_text(json.dumps(tidy, ensure_ascii=False, sort_keys=True, default=str))
+    return as_text(json.dumps(tidy, ensure_ascii=False, default=str))
+
+
+def _with_numbers(value: Any) -> Any:
+    """A tool's arguments are data, in which a number is a number."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    return json.loads(value) if isinstance(value, JsonNumber) else value
 
 
 _NUMBERS = {

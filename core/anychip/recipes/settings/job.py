@@ -31,7 +31,7 @@ class Job:
     dataset_config: str | None = _setting("Which of its configurations.")
     train_split: str = _setting("Its split to train on.", "train")
     eval_split: str | None = _setting("Its split to evaluate on. Default: validation, if it has one.")
-    eval_fraction: float = _setting("The share held out when there are no other rows to evaluate on.", 0.1, least=0)
+    eval_fraction: float | None = _setting("The share to hold out. Default: 0.1, if there are no other rows.", least=0)
     group_column: str | None = _setting("Rows that agree in it are held out together. Default: the text or prompt.")
     split_seed: int = _setting("Decides which rows are held out, and which a cap keeps.", 0, least=0)
     max_train_rows: int | None = _setting("Train on a sample of this many rows.", least=1)
@@ -98,7 +98,10 @@ def check(job: Job) -> None:
         ),
         "--train-file and --dataset both name the training rows. Give one.": job.train_file and job.dataset,
         "--eval-file and --eval-split both name the evaluation rows. Give one.": job.eval_file and job.eval_split,
-        f"--eval-fraction is {job.eval_fraction}. Give a share below 1, such as 0.1.": job.eval_fraction >= 1,
+        f"--eval-fraction is {job.eval_fraction}. Give a share below 1, such as 0.1.": (job.eval_fraction or 0) >= 1,
+        "--eval-fraction holds out rows, though others are given to evaluate on. Drop it, or them.": (
+            job.eval_fraction and (job.eval_file or job.eval_split)
+        ),
         f"--lora-dropout is {job.lora_dropout}. Give a share below 1.": job.lora_dropout >= 1,
         "LoRA adapts trained weights, and --model-config has none. Give --model.": job.lora and job.model_config,
         "Give both --prompt-column and --completion-column.": (

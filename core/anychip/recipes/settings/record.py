@@ -37,6 +37,8 @@ class Record:
     versions: dict[str, str] = field(default_factory=dict)
     layout: dict[str, Any] = field(default_factory=dict)
     data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: What took another value when the run was resumed, so that no repeat from the start can follow it.
+    changed_on_resume: list[str] = field(default_factory=list)
     plan: dict[str, Any] = field(default_factory=dict)
     mlflow_run_id: str = ""
     #: What the run wrote in its folder, checkpoints aside.

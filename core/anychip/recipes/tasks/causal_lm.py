@@ -15,6 +15,7 @@ import pyarrow as pa
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from anychip.batching.padding import Padding
 from anychip.errors import DataError, SettingError
 from anychip.recipes.data.cache import Batch, Cache, Facts
 from anychip.recipes.data.splits import Data
@@ -25,6 +26,7 @@ from anychip.recipes.models import Loaded, load_config, load_model, longest_inpu
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks import choice_head, sequences
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
+from anychip.runtime import active_backend
 
 _DEFAULT_BLOCK = 1024
 _DRAWS_FOR_A_DISTRACTOR = 100
@@ -141,7 +143,8 @@ class CausalLM(Task):
 
     def trainer_keywords(self, loaded: Loaded) -> dict[str, Any]:
         if self.job.has_choice_head:
-            collator = choice_head.ChoiceCollator(loaded.tokenizer.pad_token_id)
+            padding = Padding.wanted_by(active_backend().capabilities, loaded.model.config, 1)
+            collator = choice_head.ChoiceCollator(loaded.tokenizer.pad_token_id, padding)
             return {"data_collator": collator, "compute_metrics": choice_head.choice_metrics}
         # Padding on the left would move a row's positions with the batch that it is in.
         padder = copy.copy(loaded.tokenizer)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from transformers import EvalPrediction
 
+from anychip.batching.padding import Padding
 from anychip.parity.weighting import IGNORED
 
 HEAD = "choice_head"
@@ -74,9 +75,11 @@ def add_choice_head(model: Any, weights: LossWeights, folder: str | None) -> boo
 @dataclass(frozen=True)
 class ChoiceCollator:
     pad_token_id: int
+    #: The Trainer pads only one text to a row for a backend that wants few shapes.
+    padding: Padding
 
     def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        length = max(len(ids) for row in rows for ids in row["input_ids"])
+        length = self.padding.bucket(max(len(ids) for row in rows for ids in row["input_ids"]))
 
         def padded(choices: list[list[list[int]]], filler: int) -> torch.Tensor:
             return torch.tensor([[ids + [filler] * (length - len(ids)) for ids in row] for row in choices])

@@ -13,6 +13,7 @@ Labelled = tuple[list[int], list[int]]
 
 PLAIN_CHAT_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] }}:\n{{ message['content'] }}"
+    "{{ message['tool_calls'] | tojson if message['tool_calls'] else '' }}"
     "{{ (eos_token or '') if message['role'] == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{{ '\\n' }}{% endif %}"
 )

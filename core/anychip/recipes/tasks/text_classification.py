@@ -41,7 +41,10 @@ class TextClassification(Task):
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
         config.problem_type = "regression" if self.job.regression else "single_label_classification"
-        return load_model(self.job, AutoModelForSequenceClassification, config)
+        loaded = load_model(self.job, AutoModelForSequenceClassification, config)
+        # Padding on the left would move a row's positions with the batch that it is in. Only XLNet needs it there.
+        loaded.tokenizer.padding_side = "left" if getattr(config, "summary_type", None) == "last" else "right"
+        return loaded
 
     def _label_names(self, data: Data, config: Any) -> list[str]:
         """A model that has been trained on these labels keeps its order of them."""
