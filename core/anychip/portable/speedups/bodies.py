@@ -61,8 +61,9 @@ class BodySpeedup(Speedup, ABC):
         It is never zero, since a loss may divide by each token's norm before it masks the padding.
         """
         token = ((30 if trial else 1) * torch.arange(shape[-1], device=like.device).cos()).to(like.dtype)
-        if like.requires_grad and not trial:
-            token.requires_grad_().register_hook(self._notice_reading)
+        token.requires_grad_(torch.is_grad_enabled())  # Under a frozen body too, or no reader would show.
+        if token.requires_grad and not trial:
+            token.register_hook(self._notice_reading)
         return token.expand(*shape).clone()
 
     def _notice_reading(self, gradient: torch.Tensor) -> None:

@@ -44,4 +44,6 @@ def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:
         return "the model holds none of transformers' models"
     if any(vars(module).get("attention_type") == "block_sparse" for module in context.model.modules()):
         return "short rows would switch the model from sparse to full attention for good"
+    if any("capacity" in name for body in speedup.owners for name in vars(body.config)):
+        return "an expert takes only so many of a batch's tokens, which a trial's few rows cannot show"
     return "the model's layers have hooks" if any(map(watched, speedup.owners)) else speedup

@@ -1,13 +1,17 @@
 """Runs a known family's layers on the real tokens alone."""
 
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
 from typing import Any
 
 from torch.utils.checkpoint import checkpoint
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from anychip.contracts import Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, watched
-from anychip.portable.speedups.inspection import has_hooks, is_stock
+from anychip.attributes import replaced
+from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip.portable.speedups.bodies import BodySpeedup, body_of, watched
+from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
 from anychip.portable.speedups.packed_attention import Packed
 from anychip.portable.speedups.packed_families import FAMILIES
 
@@ -16,19 +20,39 @@ class Packing(BodySpeedup):
     def __init__(self, context: SpeedupContext, scores_per_group: int, fused_dropout: bool) -> None:
         super().__init__(context.model)
         self._costs = (scores_per_group, fused_dropout)
-        self._only_first = {
-            body: type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner)
+        self._skipped = {body: _skipped_modules(body) for body in self.owners}
+        self._classifiers = {
+            body: owner
             for body, owner in self.owners.items()
+            if type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner)
         }
+        #: The bodies whose own classifier is running. Any other caller may read any token.
+        self._classifying: set[Any] = set()
+
+    @contextmanager
+    def for_pass(self, how: Pass) -> Iterator[None]:
+        with super().for_pass(how), ExitStack() as stack:
+            for body, owner in self._classifiers.items():
+                stack.enter_context(replaced(owner, forward=self._noting(body, owner.forward)))
+            yield
+
+    def _noting(self, body: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def classify(*args: Any, **keywords: Any) -> Any:
+            with replaced(self, _classifying={body}):
+                return forward(*args, **keywords)
+
+        return classify
 
     def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
         family, (rows, width) = FAMILIES[body.config.model_type], inputs["input_ids"].shape
         # A trial's rows are too short to show a window, so it is never left to one.
-        if width > (getattr(body.config, "sliding_window", None) or width):
+        windowed = width > (getattr(body.config, "sliding_window", None) or width)
+        if windowed or not all(map(is_stock, self._skipped[body])):  # A callback may change a layer at any step.
             return forward(**inputs)
         packed = Packed(lengths, width, inputs["input_ids"].device, *self._costs)
         layers = family.layers(body)
-        only_first = family.classifies_by_first and self._only_first[body] and not has_hooks(body)
+        only_first = family.classifies_by_first and body in self._classifying and not has_hooks(body)
         tokens, shared = family.embed(body, inputs, packed)
         for layer in layers:
             run = family.run_layer
@@ -45,14 +69,22 @@ class Packing(BodySpeedup):
         return family.output(**outputs)
 
 
+def _skipped_modules(body: Any) -> list[Any]:
+    """Those inside the body whose forward methods are not called."""
+    attentions = (module for module in body.modules() if type(module).__name__.endswith("Attention"))
+    return [*FAMILIES[body.config.model_type].layers(body), *attentions]
+
+
+def _has_own_attention(body: Any) -> bool:
+    function = ALL_ATTENTION_FUNCTIONS.get(body.config._attn_implementation)
+    return function is not None and not str(getattr(function, "__module__", "")).startswith("transformers.")
+
+
 def create(context: SpeedupContext, scores_per_group: int, fused_dropout: bool) -> Speedup | str:
-    speedup = Packing(context, scores_per_group, fused_dropout)
-    if not speedup.owners or any(body.config.model_type not in FAMILIES for body in speedup.owners):
+    bodies = [body_of(owner) for owner in pretrained_models(context.model)]
+    if not bodies or any(body.config.model_type not in FAMILIES for body in bodies):
         return f"it is written for {', '.join(FAMILIES)}"
-    for body in speedup.owners:
-        # Their forward methods are not called.
-        layers = FAMILIES[body.config.model_type].layers(body)
-        skipped = [body, *layers, *(m for m in body.modules() if type(m).__name__.endswith("Attention"))]
-        if watched(body) or not all(map(is_stock, skipped)):
+    for body in bodies:
+        if watched(body) or _has_own_attention(body) or not all(map(is_stock, (body, *_skipped_modules(body)))):
             return "the model's layers have hooks, or code of their own"
-    return speedup
+    return Packing(context, scores_per_group, fused_dropout)

@@ -1,0 +1,36 @@
+"""Trains with speed-ups beside a plain loop."""
+
+import copy
+
+import torch
+
+import anychip
+from support import oracle
+from support.tasks import Stream, collate
+from support.trainers import build, extended
+
+
+def used(trainer, prefix="speed-up "):
+    found = {name.removeprefix(prefix): made for name, made in trainer.plan.items() if name.startswith(prefix)}
+    return {name for name, made in found.items() if made.value == "used"} - {"keep_memory", "cheap_dropout"}
+
+
+def trains_like_a_plain_loop(model, rows, collator=collate, loss_of=None, speedups=True, **settings):
+    """Two steps, of which the first is the one that is tried."""
+
+    class Custom(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return loss_of(model, inputs)
+
+    expected, half = copy.deepcopy(model).train(), len(rows) // 2
+    optimizer = torch.optim.SGD(expected.parameters(), oracle.LEARNING_RATE)
+    for step in (rows[:half], rows[half:]):
+        (loss_of or oracle.own_loss)(expected, collator(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    args = extended(speedups=speedups, max_steps=2, remove_unused_columns=False, effective_batch_size=half, **settings)
+    args.per_device_train_batch_size = settings.get("per_device_train_batch_size", half)
+    trainer = build(model, args, Stream(rows), Custom if loss_of else None, data_collator=collator)
+    trainer.train()
+    oracle.assert_same_weights(model, expected)
+    return trainer
