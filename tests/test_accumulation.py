@@ -162,15 +162,75 @@ def test_a_loss_that_depends_on_the_whole_batch_is_reported_and_the_trial_leaves
     assert trainer.model.layers[1].num_batches_tracked == 2
 
 
-@pytest.mark.parametrize("piece_rows", [1, 8])
-def test_class_weights_are_reported_though_the_first_rows_have_one_class(piece_rows):
-    def weighted(outputs, labels, num_items_in_batch):
-        return cross_entropy(outputs.logits, labels, torch.tensor([1.0, 3.0, 9.0]))
+def weighted(scores, labels, **settings):
+    return cross_entropy(scores.flatten(0, -2), labels.flatten(), **settings)
 
-    args = plain(per_device_train_batch_size=piece_rows, gradient_accumulation_steps=2)
-    rows = [{**row, "labels": 0} for row in CLASSIFY.rows(16)]
-    with pytest.warns(UserWarning, match="depends on the whole batch"):
-        build(CLASSIFY.model("bert"), args, rows, compute_loss_func=weighted).train()
+
+def with_last_tokens(rows, token):
+    return [{name: [*row[name], 1 if name == "attention_mask" else token] for name in row} for row in rows]
+
+
+ONE_RARE = torch.ones(tasks.VOCABULARY).index_fill(0, torch.tensor(2), 10)
+CLASS_WEIGHTS = {
+    "a class that the first rows lack": (
+        (CLASSIFY, "bert"),
+        [{**row, "labels": 2 * (n % 6 == 5)} for n, row in enumerate(CLASSIFY.rows(19))],
+        lambda logits, labels: weighted(logits, labels, weight=ONE_RARE[:3]),
+    ),
+    "tags": ((TAG, "bert"), TAG.rows(19), lambda logits, labels: weighted(logits, labels, weight=ONE_RARE[:3])),
+    "an end token beyond the sample": (
+        (CAUSAL, "llama"),
+        with_last_tokens([row for row in CAUSAL.rows(60, longest=70) if len(row["labels"]) > 34][:19], 2),
+        lambda logits, labels: weighted(logits[:, :-1], labels[:, 1:], weight=ONE_RARE),
+    ),
+    "an ignored class": (
+        (CLASSIFY, "bert"),
+        CLASSIFY.rows(19),
+        lambda logits, labels: weighted(logits, labels, ignore_index=1),
+    ),
+}
+
+
+@pytest.mark.parametrize("piece_rows", [1, 4])
+@pytest.mark.parametrize("case", CLASS_WEIGHTS)
+def test_class_weights_keep_their_meaning(case, piece_rows):
+    model, rows, loss = CLASS_WEIGHTS[case]
+    sizes = {"per_device_train_batch_size": piece_rows, "per_device_eval_batch_size": piece_rows}
+    args, function = plain(**sizes, gradient_accumulation_steps=12 // piece_rows), lambda o, y, **_: loss(o.logits, y)
+    check(*model, args, rows, 12, lambda m, batch: function(m(**batch), batch["labels"]), compute_loss_func=function)
+
+
+def test_labels_that_are_padded_with_an_ignored_token():
+    def padding(rows):
+        return {**(batch := collate(rows)), "labels": batch["labels"].clamp(min=0)}
+
+    def function(outputs, labels, **_):
+        return weighted(outputs.logits, labels, ignore_index=0)
+
+    trainers = []
+    for piece_rows in (8, 2):
+        args = plain(per_device_train_batch_size=piece_rows, gradient_accumulation_steps=8 // piece_rows)
+        trainers.append(build(TAG.model("bert"), args, TAG.rows(16), data_collator=padding, compute_loss_func=function))
+        trainers[-1].train()
+    oracle.assert_same_weights(*(trainer.model for trainer in trainers))
+
+
+def test_a_loss_that_logs_does_not_log_the_trial():
+    class Logging(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs).loss
+            self.log({"own": loss.item()})
+            return loss
+
+    trainer = build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), CLASSIFY.rows(8), Logging)
+    trainer.train()
+    assert len(logged(trainer, "own")) == 2
+
+
+def test_padding_without_a_mask_is_reported():
+    rows = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in CLASSIFY.rows(8, longest=70)]
+    with pytest.warns(UserWarning, match="or its padding"):
+        build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), rows).train()
 
 
 @pytest.mark.parametrize(

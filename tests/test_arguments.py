@@ -263,3 +263,9 @@ def test_batches_that_are_tuples():
     trainer = build(torch.nn.Linear(1, 1), plain(), rows, OnTuples, data_collator=torch.utils.data.default_collate)
     trainer.train()
     assert logged(trainer)[1] < logged(trainer)[0]
+
+
+def test_a_deep_copy_of_arguments_in_use_still_works():
+    copied = copy.deepcopy(build(CLASSIFY.model("bert"), extended()).args)
+    with copied.main_process_first():
+        assert copied.world_size == 1

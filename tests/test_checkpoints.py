@@ -9,9 +9,10 @@ import transformers
 
 import anychip
 from anychip import AnychipError
+from support.commands import write_language_model
 from support.oracle import assert_same_weights
 from support.saving import ROWS, SAVING, checkpoints, trainer_for
-from support.tasks import CAUSAL, CLASSIFY, collate
+from support.tasks import CAUSAL, CLASSIFY, MASKED, collate
 from support.trainers import Recording, build, logged, plain
 
 
@@ -114,25 +115,6 @@ def test_checkpoints_cross_to_and_from_the_stock_trainer(writer):
     assert_same_weights(type(whole.model).from_pretrained("out/checkpoint-8"), whole.model, 0)
 
 
-def test_changes_are_reported_with_the_value_in_force():
-    whole = trainer_for({"max_steps": 6, "lr_scheduler_type": "constant"})
-    whole.train()
-    changed = {"learning_rate": 0.5, "seed": 7, "max_steps": 8, "lr_scheduler_type": "constant", "output_dir": "new"}
-    with pytest.warns(UserWarning) as caught:
-        trainer_for(changed).train("out/checkpoint-2")
-    assert [str(warning.message) for warning in caught if "On resuming" in str(warning.message)] == [
-        "On resuming, learning_rate was 0.01 in the checkpoint and is 0.5 now. In force: 0.01.",
-        "On resuming, seed was 42 in the checkpoint and is 7 now. In force: 42.",
-        "On resuming, max_steps was 6 in the checkpoint and is 8 now. In force: 8.",
-    ]
-    assert_same_weights(type(whole.model).from_pretrained("new/checkpoint-6"), whole.model, 0)
-    for rows, message in [(ROWS[:-1], "had 14 rows and has 13"), (ROWS[::-1], "has other rows")]:
-        with pytest.warns(UserWarning, match=f"training set {message} now. In force: the new set, after its first 8"):
-            trainer_for({"save_strategy": "no", "max_steps": 3}, rows=rows).train("out/checkpoint-2")
-    with pytest.raises(AnychipError, match="optimizer is AdamW, and this one is SGD"):
-        trainer_for({"optim": "sgd"}).train("out/checkpoint-2")
-
-
 def test_true_needs_a_checkpoint_and_auto_does_not():
     with pytest.raises(AnychipError, match="no checkpoint to resume in out"):
         trainer_for().train(True)
@@ -190,21 +172,33 @@ def with_lora_and_a_norm():
     return model
 
 
+def with_named_lora():
+    return peft.get_peft_model(CAUSAL.model("llama"), peft.LoraConfig(r=2, task_type="CAUSAL_LM"), "mine")
+
+
+def with_encoded(config, **settings):
+    prompt = config(task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8, **settings)
+    return peft.get_peft_model(CAUSAL.model("llama"), prompt)
+
+
 @pytest.mark.parametrize(
-    "model", [Tied, with_lora, with_lora_and_a_norm, lambda: CAUSAL.model("gpt2"), lambda: CAUSAL.model("mixtral")]
+    "model",
+    [
+        Tied,
+        with_lora,
+        with_lora_and_a_norm,
+        with_named_lora,
+        lambda: with_encoded(peft.PromptEncoderConfig),
+        lambda: with_encoded(peft.PrefixTuningConfig, prefix_projection=True),
+        lambda: CAUSAL.model("gpt2"),
+        lambda: CAUSAL.model("mixtral"),
+    ],
 )
 def test_models_whose_saved_weights_differ_from_their_own(model):
     whole, resumed = (build(model(), plain(**{**SAVING, "max_steps": 2}), CAUSAL.rows(8)) for _ in range(2))
     whole.train()
     resumed.train("out/checkpoint-1")
     assert_same_weights(resumed.model, whole.model, 0)
-
-
-def test_a_run_that_is_made_longer_follows_the_new_schedule_at_once():
-    trainer_for({"max_steps": 1}).train()
-    longer = trainer_for({"max_steps": 2})
-    longer.train(True)
-    assert logged(longer, "learning_rate") == [0.01, 0.005]
 
 
 def test_a_learning_rate_from_numpy_is_resumed():
@@ -236,3 +230,26 @@ def test_a_checkpoint_with_other_label_names_is_refused():
     trainer_for({"max_steps": 1}).train()
     with pytest.raises(AnychipError, match="has the labels"):
         build(CLASSIFY.model("bert", id2label=dict(enumerate("abc"))), plain(**SAVING), ROWS).train(True)
+
+
+def test_state_in_fp32_for_weights_in_half_precision_is_not_rounded():
+    settings = {**SAVING, "optim": "adafactor", "max_steps": 4}
+    whole, resumed = (build(CLASSIFY.model("bert").bfloat16(), plain(**settings), ROWS) for _ in range(2))
+    whole.train()
+    resumed.train("out/checkpoint-2")
+    assert_same_weights(resumed.model, whole.model, 0)
+
+
+def test_a_masking_collator_with_a_seed_goes_on_where_it_was():
+    tokenizer = write_language_model()
+    tokenizer.add_special_tokens({"mask_token": "[UNK]", "pad_token": "[EOS]"})
+    rows = [{"input_ids": row["input_ids"]} for row in CAUSAL.rows(12, longest=60)]
+
+    def start():
+        masking = transformers.DataCollatorForLanguageModeling(tokenizer, seed=3)
+        return build(MASKED.model("bert"), plain(**SAVING), rows, data_collator=masking)
+
+    whole, resumed = start(), start()
+    whole.train()
+    resumed.train("out/checkpoint-2")
+    assert_same_weights(resumed.model, whole.model, 0)

@@ -134,6 +134,26 @@ def test_rotation_keeps_the_best_the_newest_and_other_runs():
     assert again.plan["resume"].value == "step 8"
 
 
+def test_the_best_model_needs_only_its_weights():
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "max_steps": 1}
+    thrifty = trainer_for(best, callbacks=[At("on_save", 1, Path("out/checkpoint-1/optimizer.pt").unlink)])
+    assert thrifty.train().global_step == 1
+    spoil = At("on_save", 1, lambda: zero_the_end(Path("other/checkpoint-1/model.safetensors")))
+    with pytest.raises(AnychipError, match="model.safetensors is damaged"):
+        trainer_for({**best, "output_dir": "other"}, callbacks=[spoil]).train()
+
+
+def test_a_lost_manifest_neither_goes_unsaid_nor_leads_to_another_run():
+    for seed in (0, 1):
+        trainer_for({"max_steps": 1}, seed).train()
+    cut_short(Path("out/_rerun-2/checkpoint-1/anychip.json"))
+    with pytest.raises(AnychipError, match="no whole checkpoint"):
+        trainer_for().train("auto")
+    Path("out/checkpoint-1/anychip.json").unlink()
+    with pytest.warns(UserWarning, match="has no anychip.json"):
+        trainer_for({"max_steps": 1}).train("out/checkpoint-1")
+
+
 def test_a_fresh_run_leaves_another_runs_checkpoints_unless_told_to_overwrite():
     trainer_for({"max_steps": 3}).train()
     before, told = contents("out"), []
@@ -170,6 +190,7 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not():
     refusals = []
 
     def intrude():
+        shutil.copytree("out", "backup")
         refusals.append(python("-c", HOLD, check=False).stderr)
         with pytest.raises(AnychipError) as refusal:
             trainer_for().train()
@@ -178,6 +199,26 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not():
     trainer_for({"max_steps": 1}, callbacks=[At("on_step_end", 1, intrude)]).train()
     assert ["Another run is using out" in message for message in refusals] == [True, True]
     assert checkpoints() == ["checkpoint-1"]
+
+
+FORK_AND_DIE = """
+import os, pathlib, sys
+from anychip.checkpoints.lock import locked
+with locked(pathlib.Path("out")):
+    if os.fork():
+        os._exit(0)
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_dead_runs_workers_do_not_keep_its_lock():
+    Path("out").mkdir()
+    with subprocess.Popen([sys.executable, "-c", FORK_AND_DIE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        run.wait()
+        assert trainer_for({"max_steps": 1}).train().global_step == 1
 
 
 def test_a_hand_written_loop_gets_the_same():

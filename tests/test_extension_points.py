@@ -284,3 +284,15 @@ def test_their_constructor_loads_on_the_host_and_then_accelerate_knows_the_devic
 def test_adapt_refuses_anything_else(given):
     with pytest.raises(AnychipError, match="Give it a class that derives|Pass a Runtime"):
         adapt(*given)
+
+
+def test_a_training_step_finds_the_model_in_training_mode():
+    class Own(anychip.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            modes.append(model.training)
+            self.accelerator.backward(loss := self.compute_loss(model, inputs))
+            return loss.detach()
+
+    modes = []
+    build(CLASSIFY.model("bert").eval(), plain(), CLASSIFY.rows(4), Own).train()
+    assert modes == [True]

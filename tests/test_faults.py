@@ -161,6 +161,28 @@ def test_a_step_that_is_not_finite_changes_nothing(value):
     oracle.assert_same_weights(*(each.optimizer.state_dict()["state"] for each in (faulty, clean)), 0)
 
 
+class Centred(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+        self.register_buffer("mean", torch.zeros(2))
+
+    def forward(self, features, labels):
+        self.mean = self.mean.lerp(features.mean(0), 0.1)
+        return {"loss": (super().forward(features - self.mean)[:, 0] - labels).square().mean()}
+
+
+def test_a_buffer_that_follows_the_data_is_neither_spoilt_nor_saved_spoilt():
+    rows = points(12)
+    rows[5]["features"] = [torch.nan] * 2
+    trainer = build(Centred(), plain(), rows)
+    with pytest.warns(UserWarning, match="not finite"):
+        assert trainer.train().metrics["skipped_steps"] == 1
+    assert trainer.model.mean.isfinite().all()
+    spoil = At("on_step_end", 1, lambda: trainer.model.mean.fill_(torch.nan))
+    with pytest.raises(AnychipError, match="'mean' is not finite"):
+        build(trainer.model, plain(save_strategy="epoch"), rows[:4], callbacks=[spoil]).train()
+
+
 def test_the_limit_on_steps_that_are_not_finite_can_be_set():
     rows = [{**row, "labels": math.nan} for row in REGRESS.rows(40)]
     trainer = build(REGRESS.model("bert"), extended(max_nonfinite_steps=3), rows)

@@ -1,5 +1,6 @@
 """A bad layout fails at the start, in every process, and shows the arithmetic."""
 
+import peft
 import pytest
 
 import anychip
@@ -32,6 +33,17 @@ ATTENTION = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_att
 def refused(settings, family, changes, message):
     with pytest.raises(AnychipError, match=message):
         build(CLASSIFY.model(family, **changes), extended(**settings), CLASSIFY.rows(8)).train()
+
+
+@case(2)
+def what_could_not_be_saved_from_a_sharded_model():
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(AnychipError, match="cannot save a learnt prompt"):
+        build(peft.get_peft_model(CAUSAL.model("llama"), prompt), extended(**FULL), CAUSAL.rows(8)).train()
+    trainer = build(CLASSIFY.model("bert"), extended(**FULL), CLASSIFY.rows(8))
+    trainer.train()
+    with pytest.raises(AnychipError, match="This model is sharded"):
+        trainer.model.bert.save_pretrained("inner")
 
 
 @case(2)

@@ -63,7 +63,9 @@ class Steps(ABC):
     def set_own_state(self, state: dict[str, Any]) -> None:
         for name, holder in self._generator_holders().items():
             if name in state and hasattr(holder, "generator"):
-                holder.generator = holder.generator or torch.Generator()  # A collator makes its own when first used.
+                # A collator makes its own when first used, and transformers' would replace any other.
+                getattr(holder, "create_rng", lambda: None)()
+                holder.generator = holder.generator or torch.Generator()
                 holder.generator.set_state(state[name])
 
     def _generator_holders(self) -> dict[str, Any]:

@@ -15,14 +15,13 @@ import xxhash
 from safetensors import SafetensorError
 
 from anychip.attributes import replaced
-from anychip.checkpoints.manifest import Entry, damaged
+from anychip.checkpoints.manifest import BESIDE_ADAPTER, Entry, damaged
 from anychip.errors import CheckpointError, describe
 
 WEIGHTS = "model.safetensors"
 OPTIMIZER = "optimizer.pt"
 SCHEDULER = "scheduler.pt"
 LOSS_SCALE = "scaler.pt"
-BESIDE_ADAPTER = "beside_adapter.pt"
 
 # What numpy's generator state is made of, and a learning rate that numpy computed.
 _NUMPY: list[Any] = [np.empty(0).__reduce__()[0], np.float64().__reduce__()[0], np.ndarray, np.dtype]
@@ -118,7 +117,7 @@ def untied(state: dict[str, Any]) -> dict[str, Any]:
 
 def load_weights(model: Any, folder: Path) -> None:
     """Load a saved model's weights into `model`, leaving none out."""
-    if (folder / "adapter_config.json").exists() and hasattr(model, "peft_config"):
+    if any((_home_of(name, folder) / "adapter_config.json").exists() for name in getattr(model, "peft_config", ())):
         _load_adapters(model, folder)
         return
     state = _read_weights(folder)
@@ -137,16 +136,27 @@ def _other_model(folder: Path, how: str) -> CheckpointError:
     return CheckpointError(f"The checkpoint {folder} is of another model: {how}. Build the model that it was for.")
 
 
+def _home_of(adapter: str, folder: Path) -> Path:
+    """PEFT puts every adapter but the default one in a folder of its own."""
+    return folder / adapter if (folder / adapter).is_dir() else folder
+
+
+def adapters_saved_whole(model: Any) -> set[str]:
+    """Of a prompt's encoder PEFT saves only the output, from which training cannot go on."""
+    return {name for name, config in getattr(model, "peft_config", {}).items() if not config.is_prompt_learning}
+
+
 def _load_adapters(model: Any, folder: Path) -> None:
     from peft import set_peft_model_state_dict
 
+    beside = load(folder / BESIDE_ADAPTER) if (folder / BESIDE_ADAPTER).exists() else {}
     for adapter in model.peft_config:
-        # PEFT puts every adapter but the default one in a folder of its own.
-        home = folder / adapter if (folder / adapter).is_dir() else folder
-        older = home / "adapter_model.bin"
-        set_peft_model_state_dict(model, load(older if older.exists() else older.with_suffix(".safetensors")), adapter)
-    if (folder / BESIDE_ADAPTER).exists():
-        model.load_state_dict(load(folder / BESIDE_ADAPTER), strict=False)
+        if adapter in adapters_saved_whole(model) or not any(adapter in name.split(".") for name in beside):
+            older = _home_of(adapter, folder) / "adapter_model.bin"
+            state = load(older if older.exists() else older.with_suffix(".safetensors"))
+            set_peft_model_state_dict(model, state, adapter)
+    if beside:
+        model.load_state_dict(beside, strict=False)
 
 
 def _read_weights(folder: Path) -> dict[str, Any]:

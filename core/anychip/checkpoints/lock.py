@@ -1,7 +1,4 @@
-"""Keeps a second run out of a folder. The system ends the lock with its process, so a dead run's is no obstacle.
-
-It is a POSIX record lock, since a loader's forked workers would inherit an flock and outlive a killed run.
-"""
+"""Keeps a second run out of a folder. The system ends the lock with its process, so a dead run's is no obstacle."""
 
 import errno
 import os
@@ -15,8 +12,7 @@ from typing import IO
 from anychip.errors import CheckpointError
 
 LOCK = "_anychip.lock"
-# A record lock does not keep out its own process.
-_held: set[Path] = set()
+_held: set[IO[str]] = set()
 
 if sys.platform == "win32":
     import msvcrt
@@ -27,15 +23,21 @@ else:
     import fcntl
 
     def _take(file: IO[str]) -> None:
-        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # Unlike a record lock, this one outlasts a backup that opens and closes the file.
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def _let_go() -> None:
+        """A loader's forked workers would keep the lock after their run was killed."""
+        while _held:
+            _held.pop().close()
+
+    os.register_at_fork(after_in_child=_let_go)
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[bool]:
     """Yields whether the file system has locks."""
     path = folder.resolve() / LOCK
-    if path in _held:
-        raise _in_use(folder, "in this process")
     with path.open("a+", encoding="utf-8") as file:
         file.seek(0)
         try:
@@ -50,13 +52,14 @@ def locked(folder: Path) -> Iterator[bool]:
         file.truncate()
         file.write(f"process {os.getpid()} on {socket.gethostname()}")
         file.flush()
-        _held.add(path)
+        _held.add(file)
         try:
             yield has_locks
         finally:
-            _held.remove(path)
-            with suppress(OSError):
-                path.unlink()
+            if file in _held:  # Not in a forked child.
+                _held.remove(file)
+                with suppress(OSError):
+                    path.unlink()
 
 
 def _in_use(folder: Path, holder: str) -> CheckpointError:

@@ -15,6 +15,7 @@ from anychip.errors import CheckpointError, describe
 
 MANIFEST = "anychip.json"
 TRAINER_STATE = "trainer_state.json"
+BESIDE_ADAPTER = "beside_adapter.pt"
 FORMAT_VERSION = 1
 
 #: A file's size and checksum.
@@ -69,14 +70,16 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def verify(folder: Path, *, checksums: bool = True) -> dict[str, Any] | None:
+def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) -> dict[str, Any] | None:
     """The manifest of a checkpoint that is whole."""
     if not folder.is_dir():
         raise damaged(folder, "there is no such folder")
     if (manifest := read_manifest(folder)) is None:
-        _verify_without_manifest(folder)
+        if not only_weights:
+            _verify_without_manifest(folder)
         return None
-    files = {folder / name: entry for name, entry in manifest["files"].items()}
+    needed = _holds_weights if only_weights else _is_read
+    files = {folder / name: entry for name, entry in manifest["files"].items() if needed(name)}
     for path, entry in files.items():
         if not path.is_file():
             raise damaged(path, "it is missing")
@@ -85,6 +88,15 @@ def verify(folder: Path, *, checksums: bool = True) -> dict[str, Any] | None:
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(_verify_checksum, files if checksums else (), files.values()))
     return manifest
+
+
+def _holds_weights(name: str) -> bool:
+    """A callback may delete the rest of an earlier checkpoint to save space."""
+    return name.endswith((".safetensors", ".bin", BESIDE_ADAPTER)) and name != "training_args.bin"
+
+
+def _is_read(name: str) -> bool:
+    return not name.endswith(".md")
 
 
 def _verify_checksum(path: Path, entry: Entry) -> None:

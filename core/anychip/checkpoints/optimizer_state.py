@@ -34,7 +34,11 @@ class ShardedOptimizer:
     def _with_names(self, saved: dict[str, Any], states: dict[int, Any]) -> dict[str, Any]:
         names = [name for name, _ in self._named()]
         groups = [{**g, "param_names": [names[index] for index in g["params"]]} for g in saved["param_groups"]]
-        return {**saved, "state": states, "param_groups": groups, "class_name": type(self.optimizer).__name__}
+        kinds = {"class_name": type(self.optimizer).__name__, "weight_dtypes": self._weight_dtypes()}
+        return {**saved, "state": states, "param_groups": groups, **kinds}
+
+    def _weight_dtypes(self) -> list[str]:
+        return sorted({str(parameter.dtype) for _, parameter in self._named()})
 
     def whole_state_dict(self, keep: bool) -> dict[str, Any]:
         """All processes call this; those that `keep` get it. One parameter is gathered at a time."""
@@ -83,8 +87,18 @@ class ShardedOptimizer:
             origins.append(places[named[group["params"][0]][0]][0] if group["params"] else min(position, last))
             settings = saved["param_groups"][origins[-1]]
             groups.append({**group, **{key: value for key, value in settings.items() if key not in _LOCAL_KEYS}})
+        same_dtypes = saved.pop("weight_dtypes", None) == self._weight_dtypes()
         self.optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+        for index, state in states.items() if same_dtypes else ():
+            _undo_rounding(self.optimizer.state[named[index][1]], state)
         return origins
+
+
+def _undo_rounding(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
+    """torch casts all state to its weight's type, though an optimizer may keep fp32 for weights in half precision."""
+    for key, value in saved.items():
+        if _per_element(value) and isinstance(loaded.get(key), torch.Tensor) and loaded[key].dtype != value.dtype:
+            loaded[key] = value.to(loaded[key].device)
 
 
 def _places(saved: dict[str, Any], names: list[str]) -> dict[str, tuple[int, int]]:

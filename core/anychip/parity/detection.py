@@ -1,13 +1,16 @@
 """Finds by experiment how a loss may be cut into pieces."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from anychip.batching import map_tensors, row_count
+from anychip.parity.criteria import CriterionWatch
 from anychip.parity.samples import LabelRules, Sample, samples
 from anychip.parity.weighting import Weighting, candidates
 
@@ -32,15 +35,22 @@ def find_weighting(
     `measure` gives a batch's loss, or gradients, as a vector.
     """
     choices = candidates(batch, label_names)
+    likeliest = choices[0]
     for sample in samples(batch, choices[0].column, rules):
+        watch = CriterionWatch()
         try:
-            errors = _errors(measure, sample, choices)
+            with watch if rules.custom_loss else nullcontext():
+                results = [measure(map_tensors(torch.clone, b)).double() for b in (sample.whole, *sample.pieces)]
+            watched = watch.weightings(sample.whole, choices)
+            errors = _errors(results, sample, [*watched, *choices])
         except Exception:
             # A fault that is not the sample's will show again, with its traceback, in the real step.
             logger.debug("The loss could not be computed on a sample", exc_info=True)
             continue
+        likeliest = next(iter(watched), likeliest)
         if errors:
-            best = min(errors, key=errors.__getitem__)
+            fitting = (choice for choice in watched if errors.get(choice, math.inf) <= tolerance(half_precision))
+            best = next(fitting, min(errors, key=errors.__getitem__))
             if sample.one_row:
                 return best
             if errors[best] <= tolerance(half_precision):
@@ -48,11 +58,11 @@ def find_weighting(
             # Taking a loss for a sum by mistake would scale the step, so that needs a clear case.
             means = [choice for choice in errors if choice.unit != "sum" or errors[choice] < 0.05]
             return replace(min(means, key=errors.__getitem__), exact=False)
-    return choices[0]
+    return likeliest
 
 
-def _errors(measure: Measure, sample: Sample, choices: list[Weighting]) -> dict[Weighting, float]:
-    whole, *pieces = (measure(map_tensors(torch.clone, b)).double() for b in (sample.whole, *sample.pieces))
+def _errors(results: list[torch.Tensor], sample: Sample, choices: list[Weighting]) -> dict[Weighting, float]:
+    whole, *pieces = results
     if not all(result.isfinite().all() for result in (whole, *pieces)) or not whole.any():
         return {}
     errors = {}

@@ -11,6 +11,7 @@ from anychip.batching import map_tensors, row_count, take_rows
 from anychip.batching.padding import Padding
 from anychip.parity.detection import Measure, tolerance
 from anychip.parity.samples import LabelRules, samples
+from anychip.parity.weighting import IGNORED
 
 logger = logging.getLogger(__name__)
 
@@ -41,18 +42,33 @@ def harmless_padding(measure: Measure, batch: Any, wanted: Padding, *, half_prec
 
 
 def widths(batches: Sequence[Any]) -> set[int]:
-    return {mask.shape[1] for batch in batches if (mask := _mask_of(batch)) is not None}
+    return {batch["input_ids"].shape[1] for batch in batches if _is_text(batch)}
 
 
 def row_with_and_without_padding(batches: Sequence[Any], padding: Padding) -> tuple[Any, Any] | None:
     """A batch's shortest row as its collator padded it, on whichever side, and as it would be alone."""
-    for batch in batches:
-        if (mask := _mask_of(batch)) is not None and not mask.all():
-            row = take_rows(batch, [int(mask.ne(0).sum(1).argmin())], len(mask))
-            places = row["attention_mask"][0].nonzero()[:, 0].tolist() or [0]
-            along = next((names for names in padding.sequences(row) if "attention_mask" in names), [])
+    for batch in filter(_is_text, batches):
+        masked = {**batch, "attention_mask": (real := _real_tokens(batch, padding))}
+        shortest = int(real.sum(1).argmin())
+        places = real[shortest].nonzero()[:, 0].tolist()
+        if places and places[-1] - places[0] + 1 < real.shape[1]:
+            row = take_rows(batch, [shortest], len(real))
+            along = row.keys() & set(padding.sequences(masked)[0])
             return row, {**row, **{name: row[name][:, places[0] : places[-1] + 1] for name in along}}
     return None
+
+
+def _is_text(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), torch.Tensor) and ids.ndim == 2
+
+
+def _real_tokens(batch: Mapping[str, Any], padding: Padding) -> torch.Tensor:
+    along = {name: value for name, value in batch.items() if getattr(value, "shape", None) == batch["input_ids"].shape}
+    if "attention_mask" in along:
+        return torch.ne(along["attention_mask"], 0)
+    # The token that pads may also end a row, where it has a label.
+    labelled = along["labels"] != IGNORED if "labels" in along else False
+    return torch.ne(along["input_ids"], padding.token) | labelled
 
 
 def reads_padding(measure: Measure, rows: tuple[Any, Any], *, half_precision: bool) -> bool:
@@ -60,11 +76,6 @@ def reads_padding(measure: Measure, rows: tuple[Any, Any], *, half_precision: bo
     if padded is None or alone is None:
         return False
     return bool((padded - alone).norm() > tolerance(half_precision) * alone.norm())
-
-
-def _mask_of(batch: Any) -> torch.Tensor | None:
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    return mask if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
 
 
 def _measured(measure: Measure, padded: Any) -> torch.Tensor | None:

@@ -41,6 +41,8 @@ class LabelRules:
     #: The model is transformers' own, where -100 means "ignore".
     knows_ignored: bool = False
     classes: int = 0
+    #: The loss is the user's, and may count labels in its own way.
+    custom_loss: bool = False
 
 
 def pooled(batches: Sequence[Any]) -> Any:

@@ -1,5 +1,6 @@
 """How the losses of a step's pieces combine into the loss of the whole step."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import torch
 IGNORED = -100
 
 Unit = Literal["labels", "next tokens", "rows", "tokens", "later tokens", "sum"]
+_OVER_THE_MASK = ("tokens", "later tokens")
 _MEANINGS = {
     "labels": "a mean over labels",
     "next tokens": "a mean over predicted tokens",
@@ -28,20 +30,38 @@ class Weighting:
     column: str | None = None
     #: Whether pieces were shown to give the whole. `None` if that could not be tried.
     exact: bool | None = None
+    #: What a label of each class counts for, where they differ, and a label that is ignored beside the usual one.
+    class_weights: tuple[float, ...] = ()
+    ignored: int = IGNORED
 
-    def count(self, batch: Any, rows: int) -> int:
-        column = "attention_mask" if self.unit in ("tokens", "later tokens") else self.column
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Weighting":
+        return cls(**{**saved, "class_weights": tuple(saved.get("class_weights", ()))})
+
+    def counted(self, batch: Any) -> torch.Tensor | None:
+        """The labels or the mask that the loss is a mean over, if it is not one over rows."""
+        column = "attention_mask" if self.unit in _OVER_THE_MASK else self.column
         values = batch.get(column) if isinstance(batch, Mapping) else None
         if self.unit in ("rows", "sum") or not isinstance(values, torch.Tensor):
-            return rows
-        counted = values[..., 1:] if self.unit in ("next tokens", "later tokens") else values
-        return int(counted.ne(0 if column == "attention_mask" else IGNORED).sum())
+            return None
+        return values[..., 1:] if self.unit in ("next tokens", "later tokens") else values
 
-    def share(self, count: int, total: int) -> float:
+    def count(self, batch: Any, rows: int) -> float:
+        if (values := self.counted(batch)) is None:
+            return rows
+        if self.unit in _OVER_THE_MASK:
+            return int(values.ne(0).sum())
+        kept = values.ne(IGNORED) & values.ne(self.ignored)
+        if not self.class_weights:
+            return int(kept.sum())
+        return math.fsum(self.class_weights[label] for label in values[kept].tolist())
+
+    def share(self, count: float, total: float) -> float:
         return 1.0 if self.unit == "sum" else count / total
 
     def __str__(self) -> str:
-        return _MEANINGS[self.unit]
+        ignoring = f", ignoring {self.ignored}" if self.ignored != IGNORED else ""
+        return _MEANINGS[self.unit] + (", by class weights" if self.class_weights else "") + ignoring
 
 
 def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
@@ -53,6 +73,13 @@ def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
         for name in ("shift_labels", "labels", *names)
         if isinstance(values := batch.get(name), torch.Tensor) and not values.is_floating_point() and values.ndim
     }
+
+
+def countable(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """A copy of all that any weighting would count in a batch."""
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    labels = {name: values.clone() for name, values in class_labels(batch, names).items()}
+    return {**labels, "attention_mask": mask != 0} if isinstance(mask, torch.Tensor) else labels
 
 
 def unlabelled(batch: Any, names: Sequence[str]) -> bool:

@@ -164,8 +164,6 @@ class Run:
             callbacks.append(FrequentLogs())
         if job.early_stopping_patience and not job.eval_only:
             callbacks.append(EarlyStopping(job.early_stopping_patience, job.early_stopping_threshold))
-        if self._resumes or isinstance(output.wanted_checkpoint(self._settings), Path):
-            args.eval_on_start = False  # The checkpoint's logs have that evaluation.
         self._explain(model)
         trainer = RecipeTrainer(
             model=model,

@@ -65,14 +65,20 @@ class PlacedModel:
         if parts.new_model_parallel is None:
             parts.place(model)
             return ModelParallel()
+        if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+            raise SettingError(
+                "PEFT cannot save a learnt prompt or prefix from a sharded model. Use LoRA, or drop fully_shard and "
+                "tensor_parallel_size."
+            )
         parts.narrow(model)
         if wants_verification(parts):
             remember_structure(model)
         sharding = parts.new_model_parallel()
         sharding.shard(model)
         setattr(model, _SHARDING, (layout, sharding))
-        if hasattr(model, "save_pretrained"):
-            vars(model)["save_pretrained"] = partial(_save_only_whole, model.save_pretrained)
+        for module in model.modules():
+            if hasattr(type(module), "save_pretrained"):
+                vars(module)["save_pretrained"] = partial(_save_only_whole, module.save_pretrained)
         return sharding
 
     def _start_from_equal_weights(self) -> None:

@@ -131,21 +131,21 @@ class Opened:
     passed_over: tuple[Path, ...] = ()
 
 
-def _verify(parts: Parts, folder: Path) -> dict[str, Any] | None:
+def _verify(parts: Parts, folder: Path, only_weights: bool = False) -> dict[str, Any] | None:
     return _together(
         parts,
-        lambda: verify(folder, checksums=parts.processes.local_rank == 0),
+        lambda: verify(folder, checksums=parts.processes.local_rank == 0, only_weights=only_weights),
         lambda error: CheckpointError(f"Cannot read the checkpoint {folder} ({describe(error)}). Check the path."),
     )
 
 
-def open_checkpoint(parts: Parts, folder: Path) -> Opened:
+def open_checkpoint(parts: Parts, folder: Path, *, only_weights: bool = False) -> Opened:
     present = parts.groups.world.all_gather_object(folder.is_dir())
     if not all(present):
         remedy = "Copy it to every host." if any(present) else "Give the path of a checkpoint's folder."
         raise CheckpointError(f"There is no checkpoint at {folder}{' on some hosts' * any(present)}. {remedy}")
     try:
-        return Opened(folder, _verify(parts, folder))
+        return Opened(folder, _verify(parts, folder, only_weights))
     except DamagedError as error:
         raise DamagedError(f"{error} Use an earlier one; `anychip checkpoints {folder.parent}` checks all.") from error
 
@@ -156,7 +156,8 @@ def open_newest(parts: Parts, run_folder: Path) -> Opened | None:
     faults: dict[Path, DamagedError] = {}
     run = None
     for saved in reversed(max(lists, key=len)):
-        if run not in (None, saved.run):
+        # A damaged manifest does not say whose it is, but a run keeps to one folder.
+        if run not in (None, saved.run) or any(saved.folder.parent != folder.parent for folder in faults):
             continue
         try:
             return Opened(saved.folder, _verify(parts, saved.folder), tuple(faults))

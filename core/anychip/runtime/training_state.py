@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from anychip.checkpoints import files
+from anychip.checkpoints.manifest import BESIDE_ADAPTER
 from anychip.checkpoints.optimizer_state import ShardedOptimizer, regrouped
 from anychip.errors import CheckpointError
 from anychip.randomness import rng_state
@@ -22,23 +23,28 @@ def require_finite_weights(parts: Parts, placed: PlacedModel) -> None:
     trained = {name: placed.sharding.local(p) for name, p in placed.model.named_parameters() if p.requires_grad}
     held = {name: torch.view_as_real(w) if w.is_complex() else w for name, w in trained.items() if w.numel()}
     extremes = [torch.stack(weight.aminmax()) for weight in held.values()]
+    # A buffer may rightly be infinite, as a mask or a running minimum is.
+    buffers = {name: each.isnan().any() for name, each in placed.model.named_buffers() if each.is_floating_point()}
     parts.backend.end_step()
     spoilt = [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
+    spoilt += [name for name, has_nan in buffers.items() if not has_nan.is_meta and has_nan.cpu()]
     if names := [name for theirs in parts.groups.world.all_gather_object(spoilt) for name in theirs]:
         raise CheckpointError(
-            f"The weight {names[0]!r} is not finite, so no checkpoint is written. Lower the learning rate or train "
-            "in fp32, and resume from the last one."
+            f"The weight {names[0]!r} is not finite, so no checkpoint is written. Resume from the last one in fp32, "
+            "or start a new run from its weights with a lower learning rate."
         )
 
 
 def trained_beside_adapters(storage: Storage, placed: PlacedModel) -> dict[str, Any]:
     """The file of any trained weights that PEFT leaves out, such as unfrozen norms. All processes call this."""
-    adapters = set(getattr(placed.model, "peft_config", ()))
-    trained = [name for name, weight in placed.model.named_parameters() if weight.requires_grad] if adapters else []
+    if not getattr(placed.model, "peft_config", None):
+        return {}
+    adapters = files.adapters_saved_whole(placed.model)
+    trained = [name for name, weight in placed.model.named_parameters() if weight.requires_grad]
     if not (names := [name for name in trained if adapters.isdisjoint(name.split("."))]):
         return {}
     whole = placed.whole_state_dict(keep=storage.commits)
-    return {files.BESIDE_ADAPTER: {name: whole[name] for name in names if name in whole}} if storage.commits else {}
+    return {BESIDE_ADAPTER: {name: whole[name] for name in names if name in whole}} if storage.commits else {}
 
 
 def own_training_state(

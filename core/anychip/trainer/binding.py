@@ -80,8 +80,11 @@ class ProcessState:
     def local_main_process_first(self) -> Any:
         return self._first(self.is_local_main_process)
 
+    def __deepcopy__(self, copies: object) -> "ProcessState":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the arguments keeps the facts, and loads without anychip.
+        # A pickle of the arguments keeps the facts, and loads without anychip.
         return SimpleNamespace, (), {name: value for name, value in vars(self).items() if not callable(value)}
 
 

@@ -1,7 +1,7 @@
 """The evaluation loop: every row once and in order, with a loss that no batch size changes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ from anychip.arguments.choices import refuse
 from anychip.batching import SharedLoader, Step, any_batch, chunks, map_tensors, own_or_spare, row_count
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
-from anychip.parity.weighting import IGNORED, candidates
+from anychip.parity.weighting import IGNORED, candidates, countable
 from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.data_checks import empty
@@ -33,8 +33,8 @@ _SAMPLED_BATCHES = 4
 class BatchLoss:
     value: float
     rows: int
-    #: What the batch would count for under each possible weighting, since that is found only at the end.
-    counts: dict[Weighting, int]
+    #: Its labels and mask, since what it counts for is found only at the end.
+    countable: dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -121,9 +121,7 @@ class EvaluationLoop:
         if wanted := session.wanted_padding(loader.layout.piece_rows):
             self._padding = padding_for(session, any_batch([batch], self._parts.groups.data), wanted, training=False)
         batches = loader.steps(loader.layout).count or math.inf
-        way = repr((self._loss_only, self._ignore_keys, batches, isinstance(batch, Mapping) and sorted(batch)))
-        known = session.evaluation_verdicts
-        known[way] = self._speedups.choose(batch, batches, known.get(way), until)
+        self._speedups.choose(batch, batches, None, until)
         until.enter_context(autocast_forward(self._trainer.model, self._parts))
 
     def _evaluate(self, step: Step, batch: Any) -> dict[str, Any]:
@@ -154,7 +152,7 @@ class EvaluationLoop:
 
     def _predict(self, batch: Any, padded: Padded, rows: int) -> Result:
         trainer, include = self._trainer, self._settings.include_for_metrics
-        counts = {choice: choice.count(batch, rows) for choice in candidates(batch, trainer.label_names)}
+        to_count = countable(batch, trainer.label_names)
         if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
             self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
@@ -170,7 +168,7 @@ class EvaluationLoop:
         logits, labels = padded.trim((logits, labels))
         outputs = {"predictions": logits, "label_ids": labels, "inputs": inputs, "losses": losses}
         return Result(
-            None if loss is None else BatchLoss(loss.mean().item(), rows, counts),
+            None if loss is None else BatchLoss(loss.mean().item(), rows, to_count),
             {name: value for name, value in outputs.items() if value is not None},
         )
 
@@ -195,16 +193,16 @@ class EvaluationLoop:
         if len(self._losses) == 1:
             return self._losses[0].value
         weighting = self._find_weighting()
-        counted = [(loss.value, loss.counts.get(weighting, loss.rows)) for loss in self._losses]
+        counted = [(loss.value, weighting.count(loss.countable, loss.rows)) for loss in self._losses]
         total = sum(count for _, count in counted)
         return sum(value * weighting.share(count, total) for value, count in counted if count) if total else np.nan
 
     def _find_weighting(self) -> Weighting:
         if (found := weighting_for(self._session, self._sample, training=False)) is None:
-            return next(iter(self._losses[0].counts))
+            return candidates(self._losses[0].countable, self._trainer.label_names)[0]
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
-        return Weighting(found.unit, found.column)
+        return found
 
 
 @contextmanager

@@ -51,8 +51,9 @@ class TrainingLoop:
         if not changes.settle_data(session, run, self._loader):
             setup.check_labels(session, self._loader)
         run.step_rows = self._steps.layout.step_rows
-        self._duration = setup.plan_duration(session, self._steps)
-        self._updater = setup.create_updater(session, self._duration)
+        self._duration = setup.plan_duration(session, self._steps, run.set_was_replaced)
+        with changes.learning_rate_in_force(session, run):
+            self._updater = setup.create_updater(session, self._duration)
         self._trainer.state = setup.fresh_state(session)
         self._saved_rng = resuming.restore(session, resume, self._updater) if resume else None
         #: The host's generators before the epoch's order was drawn, and before the next step was loaded.
@@ -90,8 +91,12 @@ class TrainingLoop:
         trainer, private = self._trainer, self._session.private
         self._started = time.time()
         self._session.notify("on_train_begin")
-        if self._settings.eval_on_start:
+        trainer.model.train()
+        if self._settings.eval_on_start and not self._resumed:
             self._evaluate_on_start()
+        if self._resumed and resuming.had_stopped_early(trainer):
+            warnings.warn("The checkpoint is of a run that stopped early, so no step is taken.", stacklevel=2)
+            trainer.control.should_training_stop = True
         if self._run.pending:
             self._serve_pending()
         while self._has_more_to_do():
@@ -104,9 +109,8 @@ class TrainingLoop:
         private.add_memory_metrics(metrics)
         trainer.log(metrics)
         if self._settings.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
-            private.load_best_model(
-                open_checkpoint(self._session.parts, Path(trainer.state.best_model_checkpoint)).folder
-            )
+            best = Path(trainer.state.best_model_checkpoint)
+            private.load_best_model(open_checkpoint(self._session.parts, best, only_weights=True).folder)
         self._session.notify("on_train_end")
         private.finish_pushing()
         return TrainOutput(trainer.state.global_step, self._tally.mean_loss, metrics)
@@ -137,7 +141,8 @@ class TrainingLoop:
     def _has_more_to_do(self) -> bool:
         trainer = self._trainer
         steps_left = trainer.state.global_step < self._duration.max_steps
-        return steps_left and self._position.epoch < self._duration.epochs and not trainer.control.should_training_stop
+        epochs_left = self._position.epoch < self._duration.epoch_limit
+        return steps_left and epochs_left and not trainer.control.should_training_stop
 
     def _epoch(self) -> None:
         saved, self._saved_rng = self._saved_rng, None

@@ -64,7 +64,7 @@ def weighting_for(session: Session, batches: list[Any], *, training: bool) -> We
     batch = session.collated_again(batches, training=training) or batch
     classes = getattr(getattr(session.trainer.model, "config", None), "num_labels", 0)
     classifies = session.has_stock_model() and type(session.base_model()).__name__.endswith("Classification")
-    rules = LabelRules(session.has_stock_model(), classes if classifies else 0)
+    rules = LabelRules(session.has_stock_model(), classes if classifies else 0, not session.has_stock_loss())
     padded_row, half_precision = _row_that_the_layout_pads(session, batches), session.has_half_precision_weights()
 
     def attempt(subject: Subject) -> Weighting:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import TrainerState
+from transformers import EarlyStoppingCallback, TrainerState
 
-from anychip.checkpoints.manifest import TRAINER_STATE, damaged
+from anychip.checkpoints import files
+from anychip.checkpoints.manifest import MANIFEST, TRAINER_STATE, damaged
 from anychip.errors import CheckpointError, describe
 from anychip.randomness import RngState
 from anychip.runtime.storage import Opened, open_checkpoint, open_newest
@@ -36,6 +37,8 @@ def find_resume(session: Session, wanted: Any, run_folder: Path) -> Resume | Non
             f"{folder} is not a Trainer's checkpoint: it has no {TRAINER_STATE}. "
             "To start from its weights, load them with from_pretrained."
         )
+    if opened.manifest is None:
+        warnings.warn(f"{folder} has no {MANIFEST}, so changed bytes in its files would go unnoticed.", stacklevel=2)
     stock = Run(position=None, weights_only=not (folder / "optimizer.pt").exists())
     return Resume(folder, Run.from_manifest(opened.manifest) if opened.manifest else stock, opened.passed_over)
 
@@ -72,16 +75,38 @@ def restore(session: Session, resume: Resume, updater: Updater) -> RngState | No
     if resume.run.weights_only:
         warnings.warn(f"{folder} has only weights, so the optimizer starts afresh from them.", stacklevel=2)
     else:
-        generators = load_training_state(session.parts, folder, updater, trainer.lr_scheduler)
-        changed = any(topic.startswith("changed ") for topic, _ in session.plan.items())
-        if changed and isinstance(trainer.lr_scheduler, LambdaLR):  # The saved rate is the old schedule's.
-            trainer.lr_scheduler.last_epoch -= 1
-            trainer.lr_scheduler.step()
+        generators = _restore_training_state(session, folder, updater)
     session.private.load_weights(folder)
     session.private.load_callback_state()
+    if session.changed_on_resume.keys() & {"metric_for_best_model", "greater_is_better"}:
+        trainer.state.best_model_checkpoint = trainer.state.best_metric = trainer.state.best_global_step = None
     _find_best_again(trainer.state, folder)
     session.plan.record("resume", f"step {trainer.state.global_step}", f"from {folder}")
     return generators
+
+
+def _restore_training_state(session: Session, folder: Path, updater: Updater) -> RngState | None:
+    scheduler = session.trainer.lr_scheduler
+    follows_steps = isinstance(scheduler, LambdaLR)
+    followed_steps = "lr_lambdas" in files.load(folder / files.SCHEDULER)
+    same_kind = (follows_steps and followed_steps) or "lr_scheduler_type" not in session.changed_on_resume
+    generators = load_training_state(session.parts, folder, updater, scheduler if same_kind else None)
+    if not same_kind:
+        for group in updater.optimizer.param_groups:
+            group["lr"] = group.get("initial_lr", group["lr"])
+    if follows_steps and any(topic.startswith("changed ") for topic in session.plan):
+        # The saved rate is the old schedule's.
+        scheduler.last_epoch = (scheduler.last_epoch if same_kind else session.trainer.state.global_step) - 1
+        scheduler.step()
+    return generators
+
+
+def had_stopped_early(trainer: Any) -> bool:
+    """Any other callback's stop, such as one for a time limit, is meant to be resumed from."""
+    if not trainer.args.restore_callback_states_from_checkpoint:
+        return False
+    stoppers = (each for each in trainer.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback))
+    return any(each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers)
 
 
 def _require_same_labels(model: Any, folder: Path) -> None:

@@ -34,6 +34,7 @@ class Run:
     #: To tell a resumed run what has changed.
     settings: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] | None = None
+    set_was_replaced: bool = False
     tally: dict[str, Any] = field(default_factory=dict)
     #: The flags of `TrainerControl` that a signal kept from being served.
     pending: list[str] = field(default_factory=list)
@@ -42,5 +43,5 @@ class Run:
     def from_manifest(cls, manifest: Mapping[str, Any]) -> "Run":
         run = cls(**{known.name: manifest[known.name] for known in dataclasses.fields(cls) if known.name in manifest})
         run.position = Position(**manifest["position"])
-        run.weighting = manifest["weighting"] and Weighting(**manifest["weighting"])
+        run.weighting = manifest["weighting"] and Weighting.from_dict(manifest["weighting"])
         return run

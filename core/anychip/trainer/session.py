@@ -69,8 +69,6 @@ class Session:
         #: For "training" and "evaluation", once more rows have run out of memory.
         self.rows_that_fit: dict[str, int] = {}
         self.stop = Stop()
-        #: Of the speed-ups in evaluation, for each way to evaluate the model in hand.
-        self.evaluation_verdicts: dict[str, Any] = {}
         self._loaders: WeakSet[SharedLoader] = WeakSet()
         #: Each row's length, once the sampler has found them for a balanced layout.
         self.row_lengths: list[int] | None = None
@@ -179,7 +177,8 @@ class Session:
     @contextmanager
     def on_trial(self) -> Iterator[None]:
         """Around a trial of the loss, which must leave no trace in the Trainer."""
-        with restoring_counters(self.trainer, but=self.stock_attributes):
+        silent = replaced(self.trainer, log=lambda *_, **__: None)
+        with restoring_counters(self.trainer, but=self.stock_attributes), silent:
             yield
         # A loss may have weights of its own, outside the model.
         for group in getattr(self.trainer.optimizer, "param_groups", ()):
@@ -218,7 +217,7 @@ class Session:
         if self._placed is None or self._placed.model is not model:
             if self.parts.new_model_parallel is not None:
                 _require_saving_from_a_state_dict(model)
-            self._placed, self.evaluation_verdicts = PlacedModel(self.parts, model), {}
+            self._placed = PlacedModel(self.parts, model)
             if self.has_half_precision_weights():
                 advice = "as the model was loaded; small updates round away, which dtype=torch.float32 avoids"
                 self.plan.record("weights", "half precision", advice)
@@ -262,11 +261,11 @@ class Session:
         """Whether the model is transformers' own, so that its conventions for labels hold."""
         return type(self.base_model()).forward.__module__.startswith("transformers.")
 
+    def has_stock_loss(self) -> bool:
+        return self.has_stock_model() and self.trainer.compute_loss_func is None and not self.overrides("compute_loss")
+
     def label_check(self) -> LabelCheck:
-        own_loss = self.trainer.compute_loss_func is not None or self.overrides("compute_loss")
-        return LabelCheck.for_model(
-            self.base_model(), self.trainer.label_names, self.has_stock_model() and not own_loss
-        )
+        return LabelCheck.for_model(self.base_model(), self.trainer.label_names, self.has_stock_loss())
 
     def share_loader(self, loader: Any, *, seeded: bool) -> SharedLoader:
         """`seeded` gives a shuffling loader the order that `Accelerator.prepare` would."""

@@ -23,6 +23,12 @@ class Duration:
     epochs: int
     #: For a stream of unknown length, the whole run.
     steps_per_epoch: int
+    #: Whether the steps alone end the run, since earlier epochs were of another length.
+    by_steps: bool = False
+
+    @property
+    def epoch_limit(self) -> int:
+        return sys.maxsize if self.by_steps else self.epochs
 
 
 def open_data(session: Session) -> tuple[SharedLoader, Steps]:
@@ -58,14 +64,15 @@ def no_steps(steps: Steps) -> DataError:
     )
 
 
-def plan_duration(session: Session, steps: Steps) -> Duration:
+def plan_duration(session: Session, steps: Steps, set_was_replaced: bool) -> Duration:
     settings = session.settings()
     if steps.count is None:
         if settings.max_steps <= 0:
             raise DataError("The training data has no length, so the schedule cannot be made. Set max_steps.")
         return Duration(settings.max_steps, sys.maxsize, settings.max_steps)
     max_steps = settings.max_steps if settings.max_steps > 0 else math.ceil(settings.epochs * steps.count)
-    return Duration(max_steps, math.ceil(max_steps / steps.count), steps.count)
+    by_steps = set_was_replaced and settings.max_steps > 0
+    return Duration(max_steps, math.ceil(max_steps / steps.count), steps.count, by_steps)
 
 
 def create_updater(session: Session, duration: Duration) -> Updater:

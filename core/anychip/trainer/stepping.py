@@ -149,12 +149,12 @@ class Stepper:
         active = [(*each, count) for each in own if (count := weighting.count(*each))]
         in_my_place = [len(active) * (rank == group.rank) for rank in range(group.size)]
         counted = sum(count for *_, count in active)
-        total, with_labels, *actives = map(int, group.sum_numbers([counted, len(labelled), *in_my_place]))
+        total, with_labels, *actives = group.sum_numbers([counted, len(labelled), *in_my_place])
         if not (total and with_labels):
             return []
         pieces = [Piece(batch, rows, weighting.share(count, total)) for batch, rows, count in active]
         spare = pieces[0] if all(actives) else any_batch(pieces, group)
-        return pieces + [replace(spare, share=0.0)] * (max(actives) - len(pieces))
+        return pieces + [replace(spare, share=0.0)] * (int(max(actives)) - len(pieces))
 
     def _backward(self, module: nn.Module, piece: Piece) -> torch.Tensor:
         """Returns the piece's part of the step's loss."""

@@ -1,0 +1,46 @@
+"""Watches a custom loss for a cross-entropy that does not count every label alike."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from anychip.parity.weighting import IGNORED, Weighting
+
+
+class CriterionWatch(TorchFunctionMode):
+    """A sample may lack the classes that count differently, so comparing its pieces alone would not tell."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: For each mean that was taken: its targets, its class weights, and the class that it ignores.
+        self._seen: list[tuple[torch.Tensor, tuple[float, ...], int]] = []
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
+            (scores, targets), weights, ignored = args, kwargs["weight"], kwargs["ignore_index"]
+            # Question answering ignores the position past its last, which is no class.
+            is_label = ignored < scores.shape[min(1, scores.ndim - 1)]
+            if is_label and kwargs["reduction"] == "mean" and (weights is not None or ignored != IGNORED):
+                self._seen.append((targets.cpu(), () if weights is None else tuple(weights.tolist()), ignored))
+            # A sample marks unlabelled places in the usual way, which this loss would take for a class.
+            args = (scores, targets.masked_fill(targets == IGNORED, ignored))
+        return func(*args, **kwargs)
+
+    def weightings(self, batch: Any, choices: Iterable[Weighting]) -> list[Weighting]:
+        """Those over the very labels of `batch` that such a mean was taken of."""
+        return [
+            replace(choice, class_weights=weights, ignored=ignored)
+            for choice in choices
+            if choice.unit in ("labels", "next tokens")
+            for targets, weights, ignored in self._seen
+            if _kept(targets, ignored) == _kept(choice.counted(batch), ignored)
+        ]
+
+
+def _kept(labels: Any, ignored: int) -> list[int]:
+    return [label for label in labels.flatten().tolist() if label not in (IGNORED, ignored)]
