@@ -200,6 +200,36 @@ def test_class_weights_keep_their_meaning(case, piece_rows):
     check(*model, args, rows, 12, lambda m, batch: function(m(**batch), batch["labels"]), compute_loss_func=function)
 
 
+@pytest.mark.parametrize("least", [0, 1])
+def test_class_weights_that_follow_the_batch_are_reported(least):
+    def function(outputs, labels, **_):
+        return weighted(outputs.logits, labels, weight=1 / labels.bincount(minlength=8).clamp(min=least))
+
+    rows = [{**row, "labels": n % 8} for n, row in enumerate(CLASSIFY.rows(24))]
+    model, args = CLASSIFY.model("bert", num_labels=8), plain(gradient_accumulation_steps=3)
+    trainer = build(model, args, rows, compute_loss_func=function)
+    with pytest.warns(UserWarning, match="depends on the whole batch"):
+        assert "skipped_steps" not in trainer.train().metrics
+    assert 0 < trainer.evaluate(rows)["eval_loss"] < 10
+
+
+@pytest.mark.filterwarnings("error:The loss is taken")
+def test_a_compiled_loss_is_not_compiled_for_the_trial():
+    graphs = []
+    loss = torch.compile(lambda s, y: cross_entropy(s, y), backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    args, rows = plain(gradient_accumulation_steps=2), [{"input_ids": [3, n + 4], "labels": n % 3} for n in range(8)]
+    build(CLASSIFY.model("bert"), args, rows, compute_loss_func=lambda o, y, **_: loss(o.logits, y)).train()
+    assert len(graphs) == 1
+
+
+@pytest.mark.filterwarnings("error:The loss is taken")
+def test_the_padding_token_in_rows_without_padding_is_not_taken_for_it():
+    rows = [{"input_ids": [0, *row["input_ids"], 0], "labels": row["labels"]} for row in CLASSIFY.rows(4)]
+    trainer = build(CLASSIFY.model("bert"), plain(per_device_train_batch_size=1, gradient_accumulation_steps=4), rows)
+    trainer.train()
+    assert "gave the gradient of the whole" in trainer.plan["loss"].reason
+
+
 def test_labels_that_are_padded_with_an_ignored_token():
     def padding(rows):
         return {**(batch := collate(rows)), "labels": batch["labels"].clamp(min=0)}

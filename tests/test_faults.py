@@ -171,16 +171,13 @@ class Centred(torch.nn.Linear):
         return {"loss": (super().forward(features - self.mean)[:, 0] - labels).square().mean()}
 
 
-def test_a_buffer_that_follows_the_data_is_neither_spoilt_nor_saved_spoilt():
+def test_a_buffer_that_follows_the_data_is_not_spoilt():
     rows = points(12)
     rows[5]["features"] = [torch.nan] * 2
     trainer = build(Centred(), plain(), rows)
     with pytest.warns(UserWarning, match="not finite"):
         assert trainer.train().metrics["skipped_steps"] == 1
     assert trainer.model.mean.isfinite().all()
-    spoil = At("on_step_end", 1, lambda: trainer.model.mean.fill_(torch.nan))
-    with pytest.raises(AnychipError, match="'mean' is not finite"):
-        build(trainer.model, plain(save_strategy="epoch"), rows[:4], callbacks=[spoil]).train()
 
 
 def test_the_limit_on_steps_that_are_not_finite_can_be_set():

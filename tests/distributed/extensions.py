@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from anychip import adapt
+from anychip import Trainer, adapt
 from distributed.cases import case
 from support import oracle
 from support.subclasses import Clipping, From2023
@@ -27,6 +27,22 @@ def assert_like_the_oracle(model, rows, cls=None, settings=(), **how):
 def overrides_with_old_signatures():
     old = adapt(type("Old", (From2023, transformers.Trainer), {}))
     assert_like_the_oracle(CLASSIFY.model("bert"), CLASSIFY.rows(21), old, shuffle=False, loss_of=From2023.loss_of)
+
+
+@case(2)
+def class_weights_and_a_resume():
+    def loss_of(model, batch):
+        return torch.nn.functional.cross_entropy(model(**batch).logits, batch["labels"], torch.tensor([1, 0.3, 9]))
+
+    class Weighted(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return loss_of(model, inputs)
+
+    model, rows, saving = CLASSIFY.model("bert"), CLASSIFY.rows(37), {"save_strategy": "steps", "save_steps": 1}
+    assert_like_the_oracle(model, rows, Weighted, saving, loss_of=loss_of)
+    resumed = build(CLASSIFY.model("bert"), extended(gradient_accumulation_steps=2), rows, Weighted)
+    resumed.train("out/checkpoint-1")
+    oracle.assert_same_weights(resumed.model, model, 0)
 
 
 @case(2)

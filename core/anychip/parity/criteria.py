@@ -1,6 +1,8 @@
 """Watches a custom loss for a cross-entropy that does not count every label alike."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -31,14 +33,21 @@ class CriterionWatch(TorchFunctionMode):
             args = (scores, targets.masked_fill(targets == IGNORED, ignored))
         return func(*args, **kwargs)
 
-    def weightings(self, batch: Any, choices: Iterable[Weighting]) -> list[Weighting]:
-        """Those over the very labels of `batch` that such a mean was taken of."""
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Compiled code would be compiled again for a mode, and could not be watched."""
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
+
+    def weightings(self, batch: Any, choices: Iterable[Weighting], passes: int) -> list[Weighting]:
+        """Those over the very labels of `batch` that such a mean was taken of, with the same weights in each pass."""
+        uses = Counter(weights for _, weights, _ in self._seen)
         return [
             replace(choice, class_weights=weights, ignored=ignored)
             for choice in choices
             if choice.unit in ("labels", "next tokens")
             for targets, weights, ignored in self._seen
-            if _kept(targets, ignored) == _kept(choice.counted(batch), ignored)
+            if uses[weights] >= passes and _kept(targets, ignored) == _kept(choice.counted(batch), ignored)
         ]
 
 

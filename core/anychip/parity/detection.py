@@ -39,9 +39,9 @@ def find_weighting(
     for sample in samples(batch, choices[0].column, rules):
         watch = CriterionWatch()
         try:
-            with watch if rules.custom_loss else nullcontext():
+            with watch.watching() if rules.custom_loss else nullcontext():
                 results = [measure(map_tensors(torch.clone, b)).double() for b in (sample.whole, *sample.pieces)]
-            watched = watch.weightings(sample.whole, choices)
+            watched = watch.weightings(sample.whole, choices, len(results))
             errors = _errors(results, sample, [*watched, *choices])
         except Exception:
             # A fault that is not the sample's will show again, with its traceback, in the real step.

@@ -66,9 +66,10 @@ def _real_tokens(batch: Mapping[str, Any], padding: Padding) -> torch.Tensor:
     along = {name: value for name, value in batch.items() if getattr(value, "shape", None) == batch["input_ids"].shape}
     if "attention_mask" in along:
         return torch.ne(along["attention_mask"], 0)
-    # The token that pads may also end a row, where it has a label.
-    labelled = along["labels"] != IGNORED if "labels" in along else False
-    return torch.ne(along["input_ids"], padding.token) | labelled
+    # The token that pads may also begin a row, or end each, or have a label.
+    real = torch.ne(along["input_ids"], padding.token) | (along["labels"] != IGNORED if "labels" in along else False)
+    real = real.flip(1).cumsum(1).flip(1) > 0
+    return real if real[:, -1].any() else torch.ones_like(real)
 
 
 def reads_padding(measure: Measure, rows: tuple[Any, Any], *, half_precision: bool) -> bool:

@@ -49,12 +49,20 @@ class Weighting:
     def count(self, batch: Any, rows: int) -> float:
         if (values := self.counted(batch)) is None:
             return rows
-        if self.unit in _OVER_THE_MASK:
-            return int(values.ne(0).sum())
-        kept = values.ne(IGNORED) & values.ne(self.ignored)
-        if not self.class_weights:
-            return int(kept.sum())
-        return math.fsum(self.class_weights[label] for label in values[kept].tolist())
+        if self.counts_by_class:
+            return self.count_classes(*values.unique(return_counts=True))
+        return int(values.ne(0 if self.unit in _OVER_THE_MASK else IGNORED).sum())
+
+    @property
+    def counts_by_class(self) -> bool:
+        return bool(self.class_weights) or self.ignored != IGNORED
+
+    def count_classes(self, classes: torch.Tensor, counts: torch.Tensor) -> float:
+        return math.fsum(
+            count * (self.class_weights[label] if self.class_weights else 1)
+            for label, count in zip(classes.tolist(), counts.tolist(), strict=True)
+            if label not in (IGNORED, self.ignored)
+        )
 
     def share(self, count: float, total: float) -> float:
         return 1.0 if self.unit == "sum" else count / total
@@ -75,13 +83,6 @@ def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
     }
 
 
-def countable(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
-    """A copy of all that any weighting would count in a batch."""
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    labels = {name: values.clone() for name, values in class_labels(batch, names).items()}
-    return {**labels, "attention_mask": mask != 0} if isinstance(mask, torch.Tensor) else labels
-
-
 def unlabelled(batch: Any, names: Sequence[str]) -> bool:
     """Whether every label of a batch is ignored, which would make its mean loss 0 / 0."""
     labels = class_labels(batch, names)
@@ -97,3 +98,20 @@ def candidates(batch: Any, label_names: Sequence[str]) -> list[Weighting]:
     if isinstance(batch, Mapping) and isinstance(batch.get("attention_mask"), torch.Tensor):
         units += ["tokens", "later tokens"]
     return [Weighting(unit, column) for unit in (*units, "sum")]
+
+
+class Counts:
+    """What a batch would count for under each weighting, for when that is found only after the batch is gone."""
+
+    def __init__(self, batch: Any, rows: int, label_names: Sequence[str], *, by_class: bool) -> None:
+        self._rows, choices = rows, candidates(batch, label_names)
+        self.likeliest = choices[0]
+        self._plain = {choice.unit: choice.count(batch, rows) for choice in choices}
+        over_labels = (choice for choice in choices if by_class and choice.unit in ("labels", "next tokens"))
+        labels = {choice.unit: choice.counted(batch) for choice in over_labels}
+        self._classes = {unit: each.unique(return_counts=True) for unit, each in labels.items() if each is not None}
+
+    def under(self, weighting: Weighting) -> float:
+        if weighting.counts_by_class and weighting.unit in self._classes:
+            return weighting.count_classes(*self._classes[weighting.unit])
+        return self._plain.get(weighting.unit, self._rows)

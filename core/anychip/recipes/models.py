@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from anychip.errors import AnychipError, SettingError, describe, suggestion
 from anychip.recipes.settings.job import Job
 
 _NO_LIMIT = 2**20
+#: How alike two names must be for one to be a slip.
+_MISSPELT = 0.85
 
 
 @dataclass(frozen=True)
@@ -69,11 +72,12 @@ def _config_from(values: dict[str, Any]) -> Any:
     if "model_type" not in values:
         raise SettingError("--model-config has no model_type. Give one, such as gpt2.")
     config, usual = AutoConfig.for_model(**values), AutoConfig.for_model(values["model_type"])
-    # A configuration keeps any key that it does not know, and nothing reads it.
-    for key in values:
-        if key in vars(config) and not hasattr(usual, key):
-            nearest = suggestion(key, usual.to_dict())
-            raise SettingError(f"The configuration of {config.model_type} has no {key!r}.{nearest} Correct it.")
+    # A configuration keeps any key that it does not know, and a model may or may not read it.
+    for key in (key for key in values if key in vars(config) and not hasattr(usual, key)):
+        unknown = f"The configuration of {config.model_type} has no {key!r}"
+        if nearest := get_close_matches(key, usual.to_dict(), 1, _MISSPELT):
+            raise SettingError(f"{unknown}. Did you mean {nearest[0]!r}?")
+        warnings.warn(f"{unknown} of its own, so the model may not read it.", stacklevel=2)
     return config
 
 

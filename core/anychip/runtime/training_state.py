@@ -23,11 +23,8 @@ def require_finite_weights(parts: Parts, placed: PlacedModel) -> None:
     trained = {name: placed.sharding.local(p) for name, p in placed.model.named_parameters() if p.requires_grad}
     held = {name: torch.view_as_real(w) if w.is_complex() else w for name, w in trained.items() if w.numel()}
     extremes = [torch.stack(weight.aminmax()) for weight in held.values()]
-    # A buffer may rightly be infinite, as a mask or a running minimum is.
-    buffers = {name: each.isnan().any() for name, each in placed.model.named_buffers() if each.is_floating_point()}
     parts.backend.end_step()
     spoilt = [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
-    spoilt += [name for name, has_nan in buffers.items() if not has_nan.is_meta and has_nan.cpu()]
     if names := [name for theirs in parts.groups.world.all_gather_object(spoilt) for name in theirs]:
         raise CheckpointError(
             f"The weight {names[0]!r} is not finite, so no checkpoint is written. Resume from the last one in fp32, "

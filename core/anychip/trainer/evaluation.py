@@ -15,7 +15,7 @@ from anychip.arguments.choices import refuse
 from anychip.batching import SharedLoader, Step, any_batch, chunks, map_tensors, own_or_spare, row_count
 from anychip.batching.padding import Padded, Padding
 from anychip.parity import Weighting, unlabelled
-from anychip.parity.weighting import IGNORED, candidates, countable
+from anychip.parity.weighting import IGNORED, Counts
 from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.data_checks import empty
@@ -32,9 +32,7 @@ _SAMPLED_BATCHES = 4
 @dataclass(frozen=True)
 class BatchLoss:
     value: float
-    rows: int
-    #: Its labels and mask, since what it counts for is found only at the end.
-    countable: dict[str, torch.Tensor]
+    counts: Counts
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,7 @@ class EvaluationLoop:
         self._settings = session.settings()
         self._loss_only = self._settings.prediction_loss_only if loss_only is None else loss_only
         self._ignore_keys = ignore_keys
+        self._custom_loss = not session.has_stock_loss()
         self._losses: list[BatchLoss] = []
         self._outputs: list[dict[str, Any]] = []
         self._sample: list[Any] = []
@@ -152,7 +151,7 @@ class EvaluationLoop:
 
     def _predict(self, batch: Any, padded: Padded, rows: int) -> Result:
         trainer, include = self._trainer, self._settings.include_for_metrics
-        to_count = countable(batch, trainer.label_names)
+        counts = Counts(batch, rows, trainer.label_names, by_class=self._custom_loss)
         if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
             self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
@@ -168,7 +167,7 @@ class EvaluationLoop:
         logits, labels = padded.trim((logits, labels))
         outputs = {"predictions": logits, "label_ids": labels, "inputs": inputs, "losses": losses}
         return Result(
-            None if loss is None else BatchLoss(loss.mean().item(), rows, to_count),
+            None if loss is None else BatchLoss(loss.mean().item(), counts),
             {name: value for name, value in outputs.items() if value is not None},
         )
 
@@ -193,13 +192,13 @@ class EvaluationLoop:
         if len(self._losses) == 1:
             return self._losses[0].value
         weighting = self._find_weighting()
-        counted = [(loss.value, weighting.count(loss.countable, loss.rows)) for loss in self._losses]
+        counted = [(loss.value, loss.counts.under(weighting)) for loss in self._losses]
         total = sum(count for _, count in counted)
         return sum(value * weighting.share(count, total) for value, count in counted if count) if total else np.nan
 
     def _find_weighting(self) -> Weighting:
         if (found := weighting_for(self._session, self._sample, training=False)) is None:
-            return candidates(self._losses[0].countable, self._trainer.label_names)[0]
+            return self._losses[0].counts.likeliest
         reason = "batches weighted so gave the loss of the whole" if found.exact else "the closest; batch size matters"
         self._session.plan.record("evaluation loss", str(found), reason)
         return found
