@@ -296,3 +296,14 @@ def test_a_training_step_finds_the_model_in_training_mode():
     modes = []
     build(CLASSIFY.model("bert").eval(), plain(), CLASSIFY.rows(4), Own).train()
     assert modes == [True]
+
+
+def test_a_loss_may_change_the_mode_and_the_next_step_changes_it_back():
+    class Own(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            modes.extend([model.classifier.training, model.eval().classifier.training])
+            return model(**inputs).loss
+
+    modes, model = [], CLASSIFY.model("bert")
+    build(model, plain(), CLASSIFY.rows(8), Own).train()
+    assert (modes, "train" in vars(model)) == ([True, False] * 2, False)

@@ -52,6 +52,17 @@ def test_the_gradients_are_the_same_with_less_work(task, family, expected):
         assert work(True) < 0.9 * work(False)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_last_layer_runs_only_where_the_head_reads_it(family, monkeypatch):
+    model, rows, sizes = COMPLETE.model(family), COMPLETE.rows(4, longest=40), []
+    kind = next(type(module) for name, module in model.named_modules() if name.endswith(".mlp"))
+    forward = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(len(hidden)) or forward(self, hidden))
+    build(model, extended(speedups=True), rows).train()
+    predicted = sum(label != -100 for row in rows for label in row["labels"][1:])
+    assert sizes[-2:] == [sum(len(row["labels"]) for row in rows), predicted]
+
+
 def test_lora_activation_checkpointing_accumulation_and_running_out_of_memory():
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False)

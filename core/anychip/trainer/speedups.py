@@ -17,6 +17,7 @@ from anychip.parity.detection import tolerance
 from anychip.parity.samples import samples
 from anychip.randomness import restoring_rng
 from anychip.trainer.loss_trials import Subject, undisturbed
+from anychip.trainer.modes import is_training
 from anychip.trainer.session import Session
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,8 @@ class Speedups:
         if not self._active or self._kind is None:
             yield
             return
-        if self._training:  # On a change of mode transformers resets forward methods, so not inside the pass.
+        # On a change of mode transformers resets forward methods, so not inside the pass.
+        if self._training and not is_training(self._session.trainer.model):
             self._session.trainer.model.train()
         known = self._kind.has_columns_of(batch)
         alike = known and self._kind.is_padded_alike(batch)

@@ -23,6 +23,7 @@ from anychip.trainer.accelerator import AcceleratorFacade
 from anychip.trainer.data_checks import require_rows
 from anychip.trainer.evaluation import EvaluationLoop
 from anychip.trainer.loop import TrainingLoop
+from anychip.trainer.modes import sparing_a_change_of_mode
 from anychip.trainer.old_signatures import accept_newer_arguments
 from anychip.trainer.session import Session
 from anychip.trainer.training_arguments import TrainingArguments
@@ -170,7 +171,8 @@ class Trainer(StockTrainer):
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             self.runtime.backend.release_memory()  # The stock step knows only torch's own devices.
-        with self.accelerator.dividing_by(1):  # The stock step divides for itself, whatever calls it.
+        # The stock step divides for itself, whatever calls it.
+        with self.accelerator.dividing_by(1), sparing_a_change_of_mode(model):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def _write_checkpoint(self, trial: Any) -> None:

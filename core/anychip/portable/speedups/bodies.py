@@ -4,7 +4,7 @@ import inspect
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup
 from anychip.portable.speedups.inspection import has_hooks, pretrained_models
 
+_READ = "_anychip_positions_read"
 _ALONG_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 # These tell a loss, or a caller, what to do; a body passes them on at most.
 _HARMLESS = ("return_dict", "num_items_in_batch")
@@ -22,6 +23,15 @@ _HARMLESS = ("return_dict", "num_items_in_batch")
 
 def body_of(owner: Any) -> Any:
     return owner.get_encoder() if owner.config.is_encoder_decoder else owner.base_model
+
+
+def reading_only(body: Any, positions: torch.Tensor) -> AbstractContextManager[None]:
+    """Lets another speed-up leave out the body's output wherever this mask is false."""
+    return replaced(body, **{_READ: positions})
+
+
+def positions_read(body: Any) -> torch.Tensor | None:
+    return getattr(body, _READ, None)
 
 
 def watched(body: Any) -> bool:

@@ -12,6 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip.portable.speedups.bodies import reading_only
 from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
 
 _IGNORED = -100
@@ -68,6 +69,10 @@ _head_and_loss: Callable[..., Tensor] = _HeadAndLoss.apply
 _tied: Callable[[Tensor], tuple[Tensor, Tensor]] = _Tied.apply
 
 
+def _targets(labels: Tensor, shift_labels: Tensor | None) -> Tensor:
+    return functional.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift_labels is None else shift_labels
+
+
 def _has_readers(owner: Any) -> bool:
     return has_hooks(owner) or has_hooks(owner.get_output_embeddings())
 
@@ -102,6 +107,8 @@ class CausalHead(_Head):
             if keywords.get("labels") is not None and not _has_readers(self._owner):
                 stack.enter_context(replaced(self._head, forward=self._pass_on))
                 stack.enter_context(replaced(self._owner, _loss_function=self._loss))
+                predicted = _targets(keywords["labels"], keywords.get("shift_labels")) != _IGNORED
+                stack.enter_context(reading_only(self._owner.base_model, predicted))
                 stack.callback(setattr, self, "_hidden", None)
                 if type(embeddings) is nn.Embedding and embeddings.weight is self._head.weight:
                     for_head, for_embeddings = _tied(embeddings.weight)
@@ -125,7 +132,7 @@ class CausalHead(_Head):
         if logits is not self._hidden:
             raise ValueError("the model changes its logits after the head")
         self._used = True
-        wanted = functional.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift_labels is None else shift_labels
+        wanted = _targets(labels, shift_labels)
         places = wanted.flatten().ne(_IGNORED).nonzero()[:, 0]
         hidden = logits.flatten(0, -2).index_select(0, places)
         divisor = len(places) if num_items_in_batch is None else num_items_in_batch

@@ -17,8 +17,9 @@ class Family:
     #: The packed embeddings, and anything else that each layer needs.
     embed: Callable[[Any, dict[str, Tensor], Packed], tuple[Tensor, Any]]
     layers: Callable[[Any], Any]
-    #: Takes the layer, the tokens, their packing, what `embed` gave, and whether only each row's first is wanted.
-    run_layer: Callable[[Any, Tensor, Packed, Any, bool], Tensor]
+    #: Takes the layer, the tokens, their packing, what `embed` gave, and the only tokens whose output is read, if not
+    #: all. For a family that classifies by them, those are each row's first.
+    run_layer: Callable[[Any, Tensor, Packed, Any, Tensor | None], Tensor]
     output: type
     final_norm: str | None = None
     #: Whether its classifier reads only each row's first token.
@@ -29,6 +30,10 @@ def _rate(dropout: Any) -> float:
     return float(dropout.p) if dropout.training else 0.0
 
 
+def _only(read: Tensor | None, tokens: Tensor) -> Tensor:
+    return tokens if read is None else tokens.index_select(0, read)
+
+
 def _heads(projected: Tensor, size: int) -> Tensor:
     return torch.unflatten(projected, -1, (-1, size))
 
@@ -37,21 +42,22 @@ def _encoder_embed(body: Any, inputs: dict[str, Tensor], packed: Packed) -> tupl
     return packed.pack(body.embeddings(**{n: v for n, v in inputs.items() if n != "attention_mask"})), None
 
 
-def _bert_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, only_first: bool) -> Tensor:
-    own, wanted = layer.attention.self, tokens[packed.firsts] if only_first else tokens
+def _bert_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, read: Tensor | None) -> Tensor:
+    own, wanted = layer.attention.self, _only(read, tokens)
     projected = (
         _heads(each, own.attention_head_size) for each in (own.query(wanted), own.key(tokens), own.value(tokens))
     )
     query, key, value = projected
-    hidden = layer.attention.output(packed.attend(query, key, value, _rate(own.dropout), only_first=only_first), wanted)
+    attended = packed.attend(query, key, value, _rate(own.dropout), only_first=read is not None)
+    hidden = layer.attention.output(attended, wanted)
     return torch.as_tensor(layer.output(layer.intermediate(hidden), hidden))
 
 
-def _distilbert_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, only_first: bool) -> Tensor:
-    own, wanted = layer.attention, tokens[packed.firsts] if only_first else tokens
+def _distilbert_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, read: Tensor | None) -> Tensor:
+    own, wanted = layer.attention, _only(read, tokens)
     projected = (own.q_lin(wanted), own.k_lin(tokens), own.v_lin(tokens))
     query, key, value = (_heads(each, own.dim // own.n_heads) for each in projected)
-    attended = own.out_lin(packed.attend(query, key, value, _rate(own.dropout), only_first=only_first))
+    attended = own.out_lin(packed.attend(query, key, value, _rate(own.dropout), only_first=read is not None))
     hidden = layer.sa_layer_norm(attended + wanted)
     return torch.as_tensor(layer.output_layer_norm(layer.ffn.ff_chunk(hidden) + hidden))
 
@@ -63,11 +69,11 @@ def _gpt2_embed(body: Any, inputs: dict[str, Tensor], packed: Packed) -> tuple[T
     return body.drop(tokens), None
 
 
-def _gpt2_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, only_first: bool) -> Tensor:
+def _gpt2_layer(layer: Any, tokens: Tensor, packed: Packed, _: None, read: Tensor | None) -> Tensor:
     own = layer.attn
     query, key, value = (_heads(each, own.head_dim) for each in own.c_attn(layer.ln_1(tokens)).chunk(3, -1))
     attended = packed.attend(query, key, value, _rate(own.attn_dropout), causal=True)
-    hidden = tokens + own.resid_dropout(own.c_proj(attended))
+    hidden = _only(read, tokens) + own.resid_dropout(own.c_proj(_only(read, attended)))
     return torch.as_tensor(hidden + layer.mlp(layer.ln_2(hidden)))
 
 
@@ -78,14 +84,15 @@ def _llama_embed(body: Any, inputs: dict[str, Tensor], packed: Packed) -> tuple[
     return packed.pack(embedded), [each[0, packed.positions] for each in angles]
 
 
-def _llama_layer(layer: Any, tokens: Tensor, packed: Packed, angles: Any, only_first: bool) -> Tensor:
+def _llama_layer(layer: Any, tokens: Tensor, packed: Packed, angles: Any, read: Tensor | None) -> Tensor:
     own, normed = layer.self_attn, layer.input_layernorm(tokens)
     query, key, value = (_heads(project(normed), own.head_dim) for project in (own.q_proj, own.k_proj, own.v_proj))
     if hasattr(own, "q_norm"):
         query, key = own.q_norm(query), own.k_norm(key)
     query, key = sys.modules[type(own).__module__].apply_rotary_pos_emb(query, key, *angles)
     rate = own.attention_dropout if own.training else 0.0
-    hidden = tokens + own.o_proj(packed.attend(query, key, value, rate, causal=True, scale=own.scaling))
+    attended = packed.attend(query, key, value, rate, causal=True, scale=own.scaling)
+    hidden = _only(read, tokens) + own.o_proj(_only(read, attended))
     return torch.as_tensor(hidden + layer.mlp(layer.post_attention_layernorm(hidden)))
 
 

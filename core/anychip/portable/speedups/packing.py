@@ -5,12 +5,13 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, body_of, watched
+from anychip.portable.speedups.bodies import BodySpeedup, body_of, positions_read, watched
 from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
 from anychip.portable.speedups.packed_attention import Packed
 from anychip.portable.speedups.packed_families import FAMILIES
@@ -44,6 +45,15 @@ class Packing(BodySpeedup):
 
         return classify
 
+    def _tokens_read(self, body: Any, packed: Packed) -> Tensor | None:
+        """The last layer need compute no others."""
+        if FAMILIES[body.config.model_type].classifies_by_first:
+            return packed.firsts if body in self._classifying else None
+        if (positions := positions_read(body)) is None:
+            return None
+        read = positions.flatten().to(packed.places.device)[packed.places].nonzero()[:, 0]
+        return read if len(read) else None
+
     def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
         family, (rows, width) = FAMILIES[body.config.model_type], inputs["input_ids"].shape
         # A trial's rows are too short to show a window, so it is never left to one.
@@ -52,16 +62,16 @@ class Packing(BodySpeedup):
             return forward(**inputs)
         packed = Packed(lengths, width, inputs["input_ids"].device, *self._costs)
         layers = family.layers(body)
-        only_first = family.classifies_by_first and body in self._classifying and not has_hooks(body)
+        read = None if has_hooks(body) else self._tokens_read(body, packed)
         tokens, shared = family.embed(body, inputs, packed)
         for layer in layers:
             run = family.run_layer
             if layer.training and any(vars(layer).get(f"{kind}_checkpointing") for kind in ("gradient", "activation")):
                 run = partial(checkpoint, run, use_reentrant=False)
-            tokens = run(layer, tokens, packed, shared, only_first and layer is layers[-1])
+            tokens = run(layer, tokens, packed, shared, read if layer is layers[-1] else None)
         if family.final_norm:
             tokens = getattr(body, family.final_norm)(tokens)
-        places = packed.places[packed.firsts] if only_first else packed.places
+        places = packed.places if read is None else packed.places[read]
         hidden = self.blank(tokens, (rows * width, tokens.shape[-1]), trial).index_copy_(0, places, tokens)
         outputs = {"last_hidden_state": hidden.view(rows, width, -1)}
         if getattr(body, "pooler", None) is not None:
