@@ -45,7 +45,7 @@ class CriterionWatch(TorchFunctionMode):
         return [
             replace(choice, class_weights=weights, ignored=ignored)
             for choice in choices
-            if choice.unit in ("labels", "next tokens")
+            if choice.is_over_labels
             for targets, weights, ignored in self._seen
             if uses[weights] >= passes and _kept(targets, ignored) == _kept(choice.counted(batch), ignored)
         ]

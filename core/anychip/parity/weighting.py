@@ -54,6 +54,10 @@ class Weighting:
         return int(values.ne(0 if self.unit in _OVER_THE_MASK else IGNORED).sum())
 
     @property
+    def is_over_labels(self) -> bool:
+        return self.unit in ("labels", "next tokens")
+
+    @property
     def counts_by_class(self) -> bool:
         return bool(self.class_weights) or self.ignored != IGNORED
 
@@ -107,8 +111,7 @@ class Counts:
         self._rows, choices = rows, candidates(batch, label_names)
         self.likeliest = choices[0]
         self._plain = {choice.unit: choice.count(batch, rows) for choice in choices}
-        over_labels = (choice for choice in choices if by_class and choice.unit in ("labels", "next tokens"))
-        labels = {choice.unit: choice.counted(batch) for choice in over_labels}
+        labels = {choice.unit: choice.counted(batch) for choice in choices if by_class and choice.is_over_labels}
         self._classes = {unit: each.unique(return_counts=True) for unit, each in labels.items() if each is not None}
 
     def under(self, weighting: Weighting) -> float:

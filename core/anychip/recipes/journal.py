@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from anychip.recipes import curves, output
+from anychip.recipes.checks import Watcher
 from anychip.recipes.settings.record import Record, installed_versions
 from anychip.recipes.settings.resolving import Settings, known_settings
 from anychip.recipes.tracking import TrackedRun
@@ -16,14 +17,14 @@ from anychip.recipes.tracking import TrackedRun
 class Journal(TrainerCallback):
     """Touches the folder only once training has begun there, so a run that is refused leaves it as it was."""
 
-    def __init__(self, settings: Settings, folder: Path, *, writes: bool, resumes: bool) -> None:
-        self._settings, self._folder, self._writes = settings, folder, writes
+    def __init__(self, settings: Settings, folder: Path, watcher: Watcher, *, writes: bool, resumes: bool) -> None:
+        self._settings, self._folder, self._watcher, self._writes = settings, folder, watcher, writes
         self._overwrites = settings["overwrite_output_dir"] and not resumes
         self.resumed = output.earlier_record(folder) if resumes else None
         self.record = Record(versions=installed_versions(), files=list(self.resumed.files) if self.resumed else [])
         self.note_settings()
         self._tracked: TrackedRun | None = None
-        self._has_folder = self._stepped = False
+        self._has_folder = False
         self.trainer: Any = None
 
     def note_settings(self) -> None:
@@ -44,7 +45,6 @@ class Journal(TrainerCallback):
         record.changed_on_resume = sorted({*record.changed_on_resume, *(name for name in changed if not changed[name])})
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._stepped = True
         # An earlier run is removed only once the new one is seen to work.
         self.take_folder()
 
@@ -88,7 +88,7 @@ class Journal(TrainerCallback):
 
     def _close(self, error: BaseException | None) -> None:
         shown = []
-        if self.resumed and not self._stepped:  # The weights are still those of the earlier settings.
+        if self.resumed and not self._watcher.stepped:  # The weights are still those of the earlier settings.
             for name in ("settings", "sources", "versions", "layout", "data", "changed_on_resume"):
                 setattr(self.record, name, getattr(self.resumed, name))
         try:

@@ -84,7 +84,7 @@ class Run:
         self._note_layout()
         self._leads = self._world.rank == 0 and self._parts.backend.capabilities.real_results
         self._journal = Journal(
-            settings, self._folder, writes=self._leads and not self._job.dry_run, resumes=self._resumes
+            settings, self._folder, self._watcher, writes=self._leads and not self._job.dry_run, resumes=self._resumes
         )
 
     def _find_place(self, until: ExitStack) -> tuple[Path, bool]:
