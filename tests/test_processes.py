@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 from anychip.cli import main
-from backends import ON_XLA, require_torch_xla
+from plugins import ON_XLA, require_torch_xla
 from distributed.cases import cases_for
 from support import ROOT, oracle
 from support.files import train_command

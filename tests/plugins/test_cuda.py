@@ -12,7 +12,7 @@ from anychip.contracts import Processes
 from anychip.runtime import parts
 from anychip_cuda import machine
 from anychip_cuda.backend import CudaBackend
-from backends.machines import tree
+from plugins.machines import tree
 from support import oracle
 from support.tasks import CLASSIFY
 from support.trainers import build, extended, plain

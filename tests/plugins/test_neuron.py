@@ -15,7 +15,7 @@ from anychip.contracts import Processes, Request
 from anychip.plan import Plan
 from anychip_neuron import machine
 from anychip_neuron.options import NeuronOptions, configure
-from backends.machines import trainium
+from plugins.machines import trainium
 from support.tasks import CLASSIFY
 from support.trainers import LIKE_THE_ORACLE, build
 

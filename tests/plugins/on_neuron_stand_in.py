@@ -11,8 +11,8 @@ import torch
 import anychip
 from anychip.testing.checks import Job, Skip, numerics
 from anychip_neuron import machine
-from backends import journey, neuron_stand_in
-from backends.machines import trainium
+from plugins import journey, neuron_stand_in
+from plugins.machines import trainium
 from support import oracle
 from support.tasks import CAUSAL, CLASSIFY
 from support.trainers import build, extended, logged

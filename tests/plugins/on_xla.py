@@ -17,8 +17,8 @@ import anychip
 from anychip.trainer import compilations
 from anychip_neuron import machine
 from anychip_neuron.xla_collectives import XlaCollectives
-from backends import journey
-from backends.machines import trainium
+from plugins import journey
+from plugins.machines import trainium
 from support import oracle
 from support.tasks import CAUSAL, CLASSIFY, REGRESS, Stream
 from support.trainers import ADAMW, build, extended, logged, plain

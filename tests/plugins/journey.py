@@ -1,6 +1,6 @@
 """An ordinary classification script, run on a backend and on the CPU. It prints what it measured, as JSON.
 
-python -m backends.journey BACKEND
+python -m plugins.journey BACKEND
 """
 
 import json
