@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import anychip
+from anychip.checks.verification import compare
 from anychip.contracts import ModelParallel
-from anychip.parity.verification import compare
 from anychip.runtime.runtime import parts_of
 from anychip.runtime.verifying import subject_for
 

@@ -8,8 +8,8 @@ import pytest
 
 import anychip
 from anychip import hookspecs, portable
+from anychip.arguments.keywords import KEYWORDS
 from anychip.arguments.renamed import REMOVED
-from anychip.arguments.request import KEYWORDS
 from anychip.cli import main
 from support import ROOT
 from support.files import write_model

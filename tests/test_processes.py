@@ -13,8 +13,8 @@ import pytest
 import transformers
 
 from anychip.cli import main
-from plugins import ON_XLA, require_torch_xla
 from distributed.cases import cases_for
+from plugins import ON_XLA, require_torch_xla
 from support import ROOT, oracle
 from support.files import train_command
 from support.plugins import ON_THE_CPU, python

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from anychip import discovery as _discovery
 from anychip.discovery import backends, register
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, AnychipWarning, BackendError, CheckpointError, DataError, SettingError
 from anychip.hookspecs import hookimpl
+from anychip.plan import Plan
 
 if TYPE_CHECKING:
     from anychip.recipes.settings.resolving import load_arguments
@@ -15,7 +16,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AnychipError",
+    "AnychipWarning",
+    "BackendError",
+    "CheckpointError",
+    "DataError",
+    "Plan",
     "Runtime",
+    "SettingError",
     "Trainer",
     "TrainingArguments",
     "active_backend",

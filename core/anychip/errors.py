@@ -1,5 +1,6 @@
-"""The errors that anychip raises. Each message names the cause and the remedy."""
+"""anychip's errors and warnings. Each message names the cause and the remedy."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -22,6 +23,15 @@ class DataError(AnychipError, ValueError):
 
 class CheckpointError(AnychipError, ValueError):
     """A checkpoint cannot be written or read."""
+
+
+class AnychipWarning(UserWarning):
+    """The category of every warning that anychip gives."""
+
+
+def warn(message: str) -> None:
+    """Give an `AnychipWarning`, attributed to the caller of the function that warns."""
+    warnings.warn(message, AnychipWarning, stacklevel=3)
 
 
 def suggestion(name: str, choices: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ from torch import nn
 
 import anychip
 from anychip import AnychipError, Runtime, hookimpl, portable
-from anychip.parity.verification import preparation
+from anychip.checks.verification import preparation
 from anychip.runtime import verifying
 from support import oracle
 from support.plugins import register_backend

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from anychip.cli import main
-from anychip.recipes.trainer import RecipeTrainer
+from anychip.recipes.recipe_trainer import RecipeTrainer
 from support.commands import changed, read_json
 from support.files import train_command
 

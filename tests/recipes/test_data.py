@@ -15,8 +15,8 @@ from anychip.cli import main
 from anychip.errors import DataError
 from anychip.recipes.data import json_rows
 from anychip.recipes.data.cache import Cache
+from anychip.recipes.data.cells import LONGEST_ROW, Column
 from anychip.recipes.data.splits import load_data
-from anychip.recipes.data.values import LONGEST_ROW, Column
 from anychip.recipes.settings.job import Job
 from support.files import train_command, write_rows
 

@@ -12,10 +12,10 @@ import transformers
 from anychip.batching.padding import Padding
 from anychip.cli import main
 from anychip.recipes import curves
+from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.tasks import sequences
 from anychip.recipes.tasks.choice_head import ChoiceCollator
 from anychip.recipes.tasks.text_classification import accuracy_and_f1, errors_and_correlations
-from anychip.recipes.trainer import RecipeTrainer
 from support import commands
 from support.commands import PAIRS, changed, completion_command, logged, read_json, results, weights, write_lines
 from support.files import train_command

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.arguments.choices import refuse
-from anychip.arguments.sharding import NO_OFFLOAD
+from anychip.arguments.foreign_sharding import NO_OFFLOAD
 from anychip.errors import SettingError, describe
 
 # Stage 2 has no twin; full sharding saves at least as much.

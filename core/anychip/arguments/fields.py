@@ -1,7 +1,6 @@
 """What becomes of each field of `transformers.TrainingArguments`. A test fails when one is missing from here."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import transformers
 from anychip.arguments.reading import REFUSED
 from anychip.arguments.renamed import OLDER, default_of
 from anychip.contracts import ArgumentSpec
+from anychip.errors import warn
 
 #: Those that mean here what they mean to the stock Trainer, by subject.
 HONOURED = {
@@ -69,7 +69,7 @@ def field_notes(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> dict[str
     for field in dataclasses.fields(transformers.TrainingArguments):
         if field.init and field.name not in known and _is_set(args, field.name):
             notes[field.name] = "newer than this anychip, whose loops do not read it"
-            warnings.warn(f"The argument {field.name} is {notes[field.name]}. Upgrade anychip.", stacklevel=2)
+            warn(f"The argument {field.name} is {notes[field.name]}. Upgrade anychip.")
     return {name: (getattr(args, name), note) for name, note in notes.items() if _is_set(args, name)}
 
 

@@ -7,7 +7,7 @@ import psutil
 
 from anychip.arguments.choices import Choices, refuse
 from anychip.arguments.deepspeed import deepspeed_values, read_config
-from anychip.arguments.sharding import fsdp_values, parallelism_values
+from anychip.arguments.foreign_sharding import fsdp_values, parallelism_values
 
 
 @cache

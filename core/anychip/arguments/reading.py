@@ -8,8 +8,8 @@ import transformers
 
 from anychip.arguments.choices import Choices, refuse
 from anychip.arguments.deepspeed import deepspeed_values, read_config
-from anychip.arguments.request import KEYWORDS, keyword_choices
-from anychip.arguments.sharding import fsdp_values, parallelism_values, sharded_ddp_values, words
+from anychip.arguments.foreign_sharding import fsdp_values, parallelism_values, sharded_ddp_values, words
+from anychip.arguments.keywords import KEYWORDS, keyword_choices
 from anychip.contracts import ArgumentSpec, Request
 from anychip.errors import AnychipError, SettingError, describe
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import transformers
 
-from anychip.errors import SettingError
+from anychip.errors import SettingError, warn
 
 #: Where an arguments object remembers each such keyword's value when it was translated, and what became of it.
 RECORD = "_anychip_translations"
@@ -127,7 +126,7 @@ def translate(args: Any) -> dict[str, tuple[Any, str]]:
         record[name] = (value, f"overruled by {overruling}, which is set too" if overruling else keyword.outcome)
         if name in OLDER:
             shown = "..." if name.endswith("token") else repr(value)
-            warnings.warn(f"transformers has removed {name}={shown}; it is {record[name][1]}.", stacklevel=2)
+            warn(f"transformers has removed {name}={shown}; it is {record[name][1]}.")
     if not _STEPS_MAY_BE_RATIO and isinstance(args.warmup_steps, float):
         args.warmup_ratio = args.warmup_steps if 0 < args.warmup_steps < 1 else args.warmup_ratio
         args.warmup_steps = int(args.warmup_steps)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,7 @@ from anychip.batching.steps import Collate, Step, Steps, loader_like
 from anychip.batching.streamed import StreamedSteps, stream_loader
 from anychip.batching.tensors import to_device
 from anychip.contracts import Backend, Collectives, Groups
-from anychip.errors import DataError
+from anychip.errors import DataError, warn
 
 
 @dataclass
@@ -133,7 +132,7 @@ class SharedLoader:
             )
         if repeated := max(0, sampler.total_size - len(self._loader.dataset)):
             message = f"The DistributedSampler repeats {repeated} rows. Remove it, and anychip uses each row once."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return True
 
     def in_step(self, step: Step) -> Step:

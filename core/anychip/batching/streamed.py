@@ -1,6 +1,5 @@
 """Steps over a stream. The processes pool its rows, so a step is the same set however they arrive."""
 
-import warnings
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -12,6 +11,7 @@ from anychip.batching.layout import StepLayout
 from anychip.batching.steps import Collate, Step, Steps, length, loader_like
 from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
+from anychip.errors import warn
 from anychip.randomness import RngState, restoring_rng, rng_state, set_rng_state
 
 _ENDED = object()
@@ -103,11 +103,10 @@ class StreamedSteps(Steps):
         everyone = self.group.all_gather_object(first)
         self.split = not all(same_values(everyone[0], theirs) for theirs in everyone[1:])
         if self.split and getattr(self.loader.dataset, "_distributed", None) is None:
-            warnings.warn(
+            warn(
                 "The processes' streams begin differently, so each is taken as its own part of the data. If each is "
                 "the whole, shuffled or augmented without a seed, every row is used once by each process: seed it, "
-                "or set accelerator_config={'dispatch_batches': True}.",
-                stacklevel=2,
+                "or set accelerator_config={'dispatch_batches': True}."
             )
         return chain(first, rows)
 

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cache
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from anychip.contracts import Backend
+from anychip.errors import warn
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
@@ -42,7 +42,7 @@ def to_device(batch: Any, backend: Backend) -> Any:
 @cache
 def warn_of_float64(name: str, backend: Backend) -> None:
     """Cached, so that each tensor is named once."""
-    warnings.warn(f"The {backend.name} backend has no float64, so {name!r} is cast to float32.", stacklevel=2)
+    warn(f"The {backend.name} backend has no float64, so {name!r} is cast to float32.")
 
 
 def leaves(data: Any) -> Iterator[Any]:

@@ -12,7 +12,7 @@ import re
 from importlib.metadata import distributions, entry_points
 from typing import Any
 
-from anychip.arguments.request import KEYWORDS
+from anychip.arguments.keywords import KEYWORDS
 from anychip.cli import backends, conformance
 from anychip.cli.redaction import redacted
 from anychip.discovery.registry import ALLOW_LIST

@@ -1,6 +1,6 @@
 """Finding plugins, and choosing among what they offer. Nothing here imports torch."""
 
-from anychip.discovery.parts import (
+from anychip.discovery.choosing import (
     choose_collectives,
     choose_model_parallel,
     choose_precision,

@@ -6,7 +6,6 @@ import os
 import pkgutil
 import sys
 import textwrap
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,7 +20,7 @@ from anychip.contracts import (
 )
 from anychip.discovery.options import build_options
 from anychip.discovery.registry import ALLOW_LIST, PLUGIN_FAULTS, Offered, Source, highest_priority, registry
-from anychip.errors import AnychipError, BackendError, describe, suggestion
+from anychip.errors import AnychipError, BackendError, describe, suggestion, warn
 from anychip.plan import Plan
 
 _HOW_TO_CHOOSE = "Choose with ANYCHIP_BACKEND or Runtime(backend=...)"
@@ -108,7 +107,7 @@ def _warn_loudly(message: str) -> None:
     """Scripts often silence warnings, and a run on the wrong device can cost days."""
     rule = "!" * 100
     print(rule, textwrap.fill(message, 100, break_long_words=False), rule, sep="\n", file=sys.stderr)
-    warnings.warn(message, stacklevel=3)
+    warn(message)
 
 
 def prepare_environment() -> None:

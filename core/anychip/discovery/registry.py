@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import keyword
 import os
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, is_dataclass
 from functools import cache
@@ -15,7 +14,7 @@ import pluggy
 
 from anychip import hookspecs
 from anychip.contracts import ArgumentSpec, BackendSpec
-from anychip.errors import BackendError, describe, suggestion
+from anychip.errors import BackendError, describe, suggestion, warn
 
 T = TypeVar("T")
 
@@ -70,7 +69,7 @@ class Registry:
         wanted, installed = {word for word in words if not word.startswith("-")}, {entry.name for entry in entries}
         for name in sorted({word.removeprefix("-") for word in words} - installed):
             known = f"{suggestion(name, installed)} The plugins are: {', '.join(sorted(installed))}."
-            warnings.warn(f"{ALLOW_LIST} names {name!r}, which is not installed.{known}", stacklevel=2)
+            warn(f"{ALLOW_LIST} names {name!r}, which is not installed.{known}")
         left_out = [entry for entry in entries if f"-{entry.name}" in words or (wanted and entry.name not in wanted)]
         self.rejected.update({_source(entry): f"is left out by {ALLOW_LIST}." for entry in left_out})
         return [entry for entry in entries if _source(entry) not in self.rejected]
@@ -183,7 +182,7 @@ def register(plugin: object, name: str | None = None) -> None:
     source = Source(name or known.unused_name(plugin))
     known.add(plugin, source)
     if source in known.rejected:
-        warnings.warn(f"The {source} {known.rejected[source]}", stacklevel=2)
+        warn(f"The {source} {known.rejected[source]}")
 
 
 def collect(hook: str, kind: type[T], **arguments: Any) -> Collected[T]:

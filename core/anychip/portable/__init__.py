@@ -55,7 +55,7 @@ def collectives_offer(transport: str, *, bind_device: bool = False, exact_intege
     """
 
     def create(context: Context) -> Collectives:
-        from anychip.portable.collectives import join_processes
+        from anychip.portable.torch_collectives import join_processes
 
         return join_processes(context, transport, bind_device, exact_integers)
 

@@ -4,13 +4,12 @@ import codecs
 import gzip
 import io
 import re
-import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from anychip.errors import DataError
+from anychip.errors import DataError, warn
 
 _CHUNK = 2**20
 _MARKS = {
@@ -62,7 +61,7 @@ def find_encoding(path: Path, declared: str | None = None, remedy: str = "Save t
         raise DataError(f"{path}, line {line}, is not text in {name}. {remedy}")
     if _first_fault(path, "cp1252", _NOT_WESTERN) is not None:
         raise DataError(f"{path}, line {line}, is not UTF-8, and its encoding cannot be told. {remedy}")
-    warnings.warn(f"{path}, line {line}, is not UTF-8, so it is read as Windows-1252. Not so? {remedy}", stacklevel=2)
+    warn(f"{path}, line {line}, is not UTF-8, so it is read as Windows-1252. Not so? {remedy}")
     return "cp1252"
 
 

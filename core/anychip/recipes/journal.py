@@ -8,7 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from anychip.recipes import curves, output
-from anychip.recipes.checks import Watcher
+from anychip.recipes.refusals import Watcher
 from anychip.recipes.settings.record import Record, installed_versions
 from anychip.recipes.settings.resolving import Settings, known_settings
 from anychip.recipes.tracking import TrackedRun

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
-from anychip.errors import AnychipError, SettingError, describe, suggestion
+from anychip.errors import AnychipError, SettingError, describe, suggestion, warn
 from anychip.recipes.settings.job import Job
 
 _NO_LIMIT = 2**20
@@ -77,7 +77,7 @@ def _config_from(values: dict[str, Any]) -> Any:
         unknown = f"The configuration of {config.model_type} has no {key!r}"
         if nearest := get_close_matches(key, usual.to_dict(), 1, _MISSPELT):
             raise SettingError(f"{unknown}. Did you mean {nearest[0]!r}?")
-        warnings.warn(f"{unknown} of its own, so the model may not read it.", stacklevel=2)
+        warn(f"{unknown} of its own, so the model may not read it.")
     return config
 
 

@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,20 +13,20 @@ from transformers import ProgressCallback, set_seed
 
 from anychip.attributes import replaced
 from anychip.contracts import Collectives
-from anychip.errors import AnychipError, SettingError
+from anychip.errors import AnychipError, SettingError, warn
 from anychip.plan import Plan
-from anychip.recipes import checks, models, output
+from anychip.recipes import models, output, refusals
 from anychip.recipes.callbacks import EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.splits import load_data
 from anychip.recipes.journal import Journal
 from anychip.recipes.optimizers import CYCLICAL, optimizer_for
+from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.settings import job as jobs
 from anychip.recipes.settings.resolving import Settings, known_settings
 from anychip.recipes.settings.values import Given
 from anychip.recipes.tasks.causal_lm import CausalLM
 from anychip.recipes.tasks.text_classification import TextClassification
-from anychip.recipes.trainer import RecipeTrainer
 from anychip.runtime.runtime import parts_of
 from anychip.trainer.binding import choose_runtime
 from anychip.trainer.stopping import Stop
@@ -67,12 +66,12 @@ class Run:
         jobs.check(self._job)
         args = settings.arguments()
         self._task = (CausalLM if self._job.task == jobs.CAUSAL else TextClassification)(self._job, args)
-        checks.check_arguments(self._task, args)
+        refusals.check_arguments(self._task, args)
         self._optimizer = optimizer_for(settings["optim"], args)
         self._runtime = choose_runtime(args, None, None, Plan())
         self._parts = parts_of(self._runtime)
         self._world = self._parts.groups.world
-        self._watcher, self._progress = checks.Watcher(), Progress()
+        self._watcher, self._progress = refusals.Watcher(), Progress()
 
     def _take_place(self, until: ExitStack) -> None:
         settings = self._settings
@@ -97,7 +96,7 @@ class Run:
         except SettingError as refusal:
             if not self._job.dry_run:
                 raise
-            warnings.warn(f"The run itself would be refused: {refusal}", stacklevel=2)
+            warn(f"The run itself would be refused: {refusal}")
         return folder, output.continues_run(folder, self._settings)
 
     def _arguments(self) -> Any:
@@ -132,11 +131,11 @@ class Run:
         job, record = self._job, self._journal.record
         cache = Cache.at(job.cache_dir, job.ignore_cache and not self._parts.processes.local_rank)
         self._data = load_data(job, self._task.columns, cache)
-        checks.check_evaluation(self._settings, self._args, self._data)
+        refusals.check_evaluation(self._settings, self._args, self._data)
         set_seed(self._args.seed)
         self._loaded = self._task.load(self._data)
         if job.eval_only and self._loaded.untrained:
-            warnings.warn(f"The model has no trained {self._loaded.untrained[0]}, so it only guesses.", stacklevel=2)
+            warn(f"The model has no trained {self._loaded.untrained[0]}, so it only guesses.")
 
         parts = self._data.parts()
         record.data = {
@@ -148,11 +147,13 @@ class Run:
         if commit := getattr(self._loaded.model.config, "_commit_hash", None):
             record.versions["model"] = commit
         if earlier := self._journal.resumed or self._settings.repeated:
-            checks.compare_with_earlier(self._settings, record, earlier, repeating=self._settings.repeated is not None)
+            refusals.compare_with_earlier(
+                self._settings, record, earlier, repeating=self._settings.repeated is not None
+            )
         if self._journal.resumed:
-            record.changed_on_resume = checks.compare_with_resumed(record, self._journal.resumed)
+            record.changed_on_resume = refusals.compare_with_resumed(record, self._journal.resumed)
         elif self._settings.repeated and not job.eval_only:
-            checks.check_repeatable(self._settings.repeated)
+            refusals.check_repeatable(self._settings.repeated)
         wanted = [part for part in parts if part == "eval" or not job.eval_only]
         self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
 
@@ -203,7 +204,7 @@ class Run:
         with (
             tempfile.TemporaryDirectory() as scratch,
             replaced(args, output_dir=scratch, push_to_hub=False, report_to=[]),
-            checks.explaining_set_up(self._watcher),
+            refusals.explaining_set_up(self._watcher),
         ):
             trainer = self._build_trainer()
             if "train" in self._sets:
@@ -215,7 +216,7 @@ class Run:
         return Outcome(self._folder, trainer.plan, self._world.rank == 0)
 
     def _train(self) -> Outcome:
-        with checks.explaining_set_up(self._watcher):
+        with refusals.explaining_set_up(self._watcher):
             trainer = self._build_trainer()
             metrics = {} if self._job.eval_only else trainer.train().metrics
         outcome = Outcome(self._folder, trainer.plan, self._leads)

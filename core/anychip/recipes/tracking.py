@@ -3,14 +3,13 @@
 import json
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from anychip.errors import AnychipError, SettingError, describe
+from anychip.errors import AnychipError, SettingError, describe, warn
 from anychip.recipes.settings.record import FILE_NAME, Record, parse_record, without_secrets
 
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
@@ -90,4 +89,4 @@ class TrackedRun:
         try:
             yield
         except Exception as error:
-            warnings.warn(f"MLflow did not take all of the run: {without_secrets(describe(error))}", stacklevel=2)
+            warn(f"MLflow did not take all of the run: {without_secrets(describe(error))}")

@@ -10,7 +10,7 @@ import torch
 
 from anychip import discovery
 from anychip.arguments.choices import Choices
-from anychip.arguments.request import to_request, with_environment
+from anychip.arguments.keywords import to_request, with_environment
 from anychip.batching import Share, SharedLoader, map_tensors
 from anychip.batching.tensors import warn_of_float64
 from anychip.contracts import (
@@ -28,7 +28,7 @@ from anychip.contracts import (
 )
 from anychip.errors import AnychipError, BackendError, SettingError, describe
 from anychip.plan import Plan
-from anychip.portable.collectives import SingleProcess
+from anychip.portable.torch_collectives import SingleProcess
 from anychip.runtime.loss_scale import LossScale
 from anychip.runtime.processes import find_processes, require_agreement
 

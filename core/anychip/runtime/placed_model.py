@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from anychip.checkpoints.optimizer_state import scatter_state
+from anychip.checks.verification import remember_structure
 from anychip.contracts import DataParallel, DataParallelOptions, ModelParallel
 from anychip.errors import SettingError
-from anychip.parity.verification import remember_structure
 from anychip.portable.buckets import in_buckets
 from anychip.runtime.parts import Parts
 from anychip.runtime.processes import require_agreement

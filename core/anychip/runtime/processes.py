@@ -1,14 +1,13 @@
 """This process's place in the job, and the checks that all processes make together."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from anychip.contracts import Collectives, Processes
-from anychip.errors import SettingError
+from anychip.errors import SettingError, warn
 
 _MPI = {
     "OMPI_COMM_WORLD_SIZE": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -26,7 +25,7 @@ def find_processes() -> Processes:
         rank, size = dist.get_rank(), dist.get_world_size()
     elif size > 1 and size_name in _MPI and "MASTER_ADDR" not in os.environ:
         advice = "For one run in all of them, set MASTER_ADDR and MASTER_PORT."
-        warnings.warn(f"{size_name} is {size}, but each process trains alone. {advice}", stacklevel=2)
+        warn(f"{size_name} is {size}, but each process trains alone. {advice}")
         size = 1
     if size <= 1:
         return Processes()

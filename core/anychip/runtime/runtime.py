@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -15,10 +14,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from anychip.arguments.choices import Choices
-from anychip.arguments.request import keyword_choices
+from anychip.arguments.keywords import keyword_choices
 from anychip.batching import to_device
 from anychip.contracts import Backend, Collectives, DataParallelOptions
-from anychip.errors import SettingError
+from anychip.errors import SettingError, warn
 from anychip.plan import Plan
 from anychip.runtime.loop_checkpoints import LoopCheckpoints
 from anychip.runtime.parts import Parts, assemble
@@ -130,10 +129,9 @@ class Runtime:
         share, group = self._parts.share, self._parts.groups.data
         weight = share.weight
         if share.stale and items is None:
-            warnings.warn(
+            warn(
                 "backward() was called after the prepared loader had ended, so this process's share of the batch is "
-                "not known. Iterate over the loader itself, not over a list or cycle made from it.",
-                stacklevel=2,
+                "not known. Iterate over the loader itself, not over a list or cycle made from it."
             )
         if items is not None and group.size > 1:
             counts = group.all_gather_object(0 if share.spare else int(items))
@@ -161,7 +159,7 @@ class Runtime:
         verdict = updater.judge(norm)
         updater.step(verdict)
         if not verdict.goes_ahead and self._parts.loss_scale is None:
-            warnings.warn("The gradients are not finite, so the step was skipped.", stacklevel=2)
+            warn("The gradients are not finite, so the step was skipped.")
         if verdict.goes_ahead and scheduler is not None:
             scheduler.step()
         optimizer.zero_grad()

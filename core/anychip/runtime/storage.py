@@ -2,7 +2,6 @@
 
 import shutil
 import uuid
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from anychip.checkpoints import files, folders, history
 from anychip.checkpoints.lock import locked
 from anychip.checkpoints.manifest import DamagedError, Entry, describe_file, verify, write_manifest
-from anychip.errors import AnychipError, CheckpointError, describe
+from anychip.errors import AnychipError, CheckpointError, describe, warn
 from anychip.runtime.parts import Parts
 
 T = TypeVar("T")
@@ -163,7 +162,7 @@ def open_newest(parts: Parts, run_folder: Path) -> Opened | None:
             return Opened(saved.folder, _verify(parts, saved.folder), tuple(faults))
         except DamagedError as fault:
             faults[saved.folder], run = fault, saved.run
-            warnings.warn(f"{fault} That checkpoint is passed over.", stacklevel=2)
+            warn(f"{fault} That checkpoint is passed over.")
     if faults:
         raise DamagedError(
             f"{next(iter(faults.values()))} Its run has no whole checkpoint in {run_folder}. Restore one from a "

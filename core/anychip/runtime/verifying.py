@@ -1,6 +1,5 @@
 """Whether a run is checked against the CPU, and what becomes of the finding."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +8,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from anychip.batching import map_tensors
+from anychip.checks.verification import MODEL_LOSSES, Call, Finding, Subject, compare
+from anychip.checks.verification.passes import Context, Loss
 from anychip.contracts import ModelParallel
-from anychip.errors import BackendError, SettingError
-from anychip.parity.verification import MODEL_LOSSES, Call, Finding, Subject, compare
-from anychip.parity.verification.passes import Context, Loss
+from anychip.errors import BackendError, SettingError, warn
 from anychip.plan import Plan
 from anychip.runtime.parts import Parts
 
@@ -73,17 +72,16 @@ def verify(parts: Parts, subject: Subject, plan: Plan) -> None:
             "output of `anychip doctor`. To train here regardless, set verify=False or ANYCHIP_VERIFY=0."
         )
     if finding.status == "marginal":
-        warnings.warn(
+        warn(
             f"The {name!r} backend is further from the CPU than expected: {finding.text}. Training goes on; compare "
-            "a short run with one on the CPU before you rely on it.",
-            stacklevel=2,
+            "a short run with one on the CPU before you rely on it."
         )
     if finding.status == "skipped":
         problem = f"The {name!r} backend could not be checked against the CPU: {finding.text}."
         if parts.request.verify is True:
             source = parts.choices["verify"].source
             raise SettingError(f"{problem} {source} insists on the check; set it to 'auto' to train without.")
-        warnings.warn(f"{problem} Training goes on unchecked.", stacklevel=2)
+        warn(f"{problem} Training goes on unchecked.")
 
 
 def _remedy(finding: Finding) -> str:

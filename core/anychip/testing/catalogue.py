@@ -18,18 +18,18 @@ class Check:
 
     @property
     def takes_several_processes(self) -> bool:
-        return self.module == "processes"
+        return self.module == "multi_rank"
 
 
 CHECKS = {
     check.name: check
     for check in (
         Check("probe", "listing"),
-        Check("start", "device"),
-        Check("placement", "device", ("start",)),
-        Check("fast-copies", "device", ("placement",), optional=True),
-        Check("float64", "device", ("placement",), optional=True),
-        Check("random", "device", ("placement",)),
+        Check("start", "device_basics"),
+        Check("placement", "device_basics", ("start",)),
+        Check("fast-copies", "device_basics", ("placement",), optional=True),
+        Check("float64", "device_basics", ("placement",), optional=True),
+        Check("random", "device_basics", ("placement",)),
         Check("fp32", "numerics", ("placement",)),
         Check("forward", "numerics", ("fp32",)),
         Check("backward", "numerics", ("forward",)),
@@ -42,12 +42,12 @@ CHECKS = {
         Check("resume", "training", ("training", "random")),
         Check("resume-on-cpu", "training", ("training",)),
         # The last in one process, since a device may not be the same afterwards.
-        Check("out-of-memory", "device", ("placement",)),
-        Check("collectives", "processes", ("placement",), optional=True),
-        Check("data-parallel", "processes", ("collectives", "optimizer"), optional=True),
-        Check("zero-1", "processes", ("data-parallel",), optional=True),
-        Check("tensor-parallel", "processes", ("collectives", "optimizer"), optional=True),
-        Check("fully-shard", "processes", ("collectives", "optimizer"), optional=True),
+        Check("out-of-memory", "device_basics", ("placement",)),
+        Check("collectives", "multi_rank", ("placement",), optional=True),
+        Check("data-parallel", "multi_rank", ("collectives", "optimizer"), optional=True),
+        Check("zero-1", "multi_rank", ("data-parallel",), optional=True),
+        Check("tensor-parallel", "multi_rank", ("collectives", "optimizer"), optional=True),
+        Check("fully-shard", "multi_rank", ("collectives", "optimizer"), optional=True),
     )
 }
 

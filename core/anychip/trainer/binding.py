@@ -1,6 +1,5 @@
 """Connects training arguments to a runtime, so that whoever reads them reads the truth."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -11,10 +10,11 @@ from accelerate.utils import DistributedType
 
 from anychip import discovery
 from anychip.arguments.choices import Choices
+from anychip.arguments.keywords import merge
 from anychip.arguments.reading import argument_choices
 from anychip.arguments.renamed import RECORD
-from anychip.arguments.request import merge
 from anychip.contracts import ArgumentSpec, Processes
+from anychip.errors import warn
 from anychip.plan import Plan
 from anychip.runtime.parts import Parts
 from anychip.runtime.runtime import Runtime, parts_of, runtime_for
@@ -38,7 +38,7 @@ def choose_runtime(args: Any, given: Runtime | None, current: Runtime | None, pl
         if winner is not None and winner.value != choice.value:
             outcome = f"{choice.source} asks for {choice.value!r}, but {winner.source} wins with {winner.value!r}"
             plan.record(f"{name} in the arguments", "overruled", outcome)
-            warnings.warn(f"{outcome[0].upper()}{outcome[1:]}.", stacklevel=2)
+            warn(f"{outcome[0].upper()}{outcome[1:]}.")
     return next((r for r in (current, given) if r and _serves(parts_of(r), explicit)), None) or runtime_for(explicit)
 
 

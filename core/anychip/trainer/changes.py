@@ -1,6 +1,5 @@
 """Tells a resumed run what differs from its checkpoint, and which value is in force."""
 
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,6 +11,7 @@ from anychip.arguments.settings import training_values
 from anychip.attributes import replaced
 from anychip.batching import SharedLoader, leaves, length
 from anychip.batching.indexed import EpochSeededSampler, some_rows
+from anychip.errors import warn
 from anychip.trainer.run_record import Run
 from anychip.trainer.session import Session
 
@@ -92,7 +92,7 @@ def _settle_workers(session: Session, run: Run, workers: str) -> None:
 
 def _report(session: Session, topic: str, in_force: str, change: str, detail: str = "") -> None:
     session.plan.record(f"changed {topic}", in_force, change + detail)
-    warnings.warn(f"On resuming, {change}. In force: {in_force}{detail}.", stacklevel=2)
+    warn(f"On resuming, {change}. In force: {in_force}{detail}.")
 
 
 def _digest(rows: Any) -> str:

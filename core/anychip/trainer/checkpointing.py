@@ -1,7 +1,6 @@
 """Where a Trainer's checkpoints go, and what goes into one."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +12,7 @@ from transformers.trainer_callback import ExportableState
 from anychip.attributes import replaced
 from anychip.checkpoints import history
 from anychip.checkpoints.manifest import TRAINER_STATE
+from anychip.errors import warn
 from anychip.runtime.storage import Storage
 from anychip.runtime.training_state import own_training_state, require_finite_weights, trained_beside_adapters
 from anychip.runtime.updater import Updater
@@ -59,10 +59,9 @@ class Checkpoints:
         self._home = home = max(session.parts.groups.world.all_gather_object(home))
         if home != wanted:
             session.plan.record("checkpoint folder", str(home), f"{wanted} holds another run's, which are kept")
-            warnings.warn(
+            warn(
                 f"{wanted} holds another run's checkpoints, so this run's go to {home}. To go on with that run, pass "
-                "resume_from_checkpoint='auto'; to replace it, set overwrite_output_dir=True.",
-                stacklevel=2,
+                "resume_from_checkpoint='auto'; to replace it, set overwrite_output_dir=True."
             )
         return home
 

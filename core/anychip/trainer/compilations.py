@@ -1,8 +1,7 @@
 """Counts the graphs that a device compiles during a run, and warns when there is no end to them."""
 
-import warnings
-
 from anychip.contracts import Backend
+from anychip.errors import warn
 
 # Padded training and evaluation batches come in fewer shapes than this.
 _EXPECTED = 24
@@ -21,8 +20,7 @@ class CompileWatch:
     def check(self, steps: int) -> None:
         if not self._warned and (count := self.logs().get("compilations", 0)) > _EXPECTED:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"The device has compiled {count} graphs in {steps} steps, and keeps compiling. Pad the inputs to "
-                "fewer shapes (see the plan's 'padding'), and read no tensor during a step.",
-                stacklevel=2,
+                "fewer shapes (see the plan's 'padding'), and read no tensor during a step."
             )

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from anychip.batching import chunks, is_stored, length
+from anychip.checks.weighting import IGNORED
 from anychip.errors import DataError
-from anychip.parity.weighting import IGNORED
 
 _CLASSIFIERS = tuple(f"For{kind}Classification" for kind in ("Sequence", "Token", "Image", "Audio", "Video"))
 _PASS_LABELS_ON = (

@@ -14,8 +14,8 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 from anychip.arguments.choices import refuse
 from anychip.batching import SharedLoader, Step, any_batch, chunks, map_tensors, own_or_spare, row_count
 from anychip.batching.padding import Padded, Padding
-from anychip.parity import Weighting, unlabelled
-from anychip.parity.weighting import IGNORED, Counts
+from anychip.checks import Weighting, unlabelled
+from anychip.checks.weighting import IGNORED, Counts
 from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.placed_model import is_sharded
 from anychip.trainer.data_checks import empty

@@ -3,7 +3,6 @@
 import copy
 import sys
 import time
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from anychip.batching import Step
+from anychip.errors import warn
 from anychip.plan import Plan
 from anychip.randomness import RngState, rng_state, set_rng_state
 from anychip.runtime.storage import open_checkpoint
@@ -95,7 +95,7 @@ class TrainingLoop:
         if self._settings.eval_on_start and not self._resumed:
             self._evaluate_on_start()
         if self._resumed and resuming.had_stopped_early(trainer):
-            warnings.warn("The checkpoint is of a run that stopped early, so no step is taken.", stacklevel=2)
+            warn("The checkpoint is of a run that stopped early, so no step is taken.")
             trainer.control.should_training_stop = True
         if self._run.pending:
             self._serve_pending()
@@ -186,10 +186,9 @@ class TrainingLoop:
         state = self._trainer.state
         if state.global_step == 0:
             raise setup.no_steps(self._steps)
-        warnings.warn(
+        warn(
             f"The training data gave no rows when it was read again, so training stops at step {state.global_step} "
-            f"of {state.max_steps}. For more epochs, make its __iter__ start afresh.",
-            stacklevel=2,
+            f"of {state.max_steps}. For more epochs, make its __iter__ start afresh."
         )
         self._trainer.control.should_training_stop = True
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip.batching import any_batch, leaves, same_values
 from anychip.batching.padding import Padded, Padding
-from anychip.parity import LabelRules, Weighting, find_weighting, gradient_sketch, harmless_padding, pooled, repeatable
-from anychip.parity.padding import reads_padding, row_with_and_without_padding, widths
-from anychip.parity.samples import samples
+from anychip.checks import LabelRules, Weighting, find_weighting, gradient_sketch, harmless_padding, pooled, repeatable
+from anychip.checks.padding import reads_padding, row_with_and_without_padding, widths
+from anychip.checks.samples import samples
 from anychip.randomness import rng_state
 from anychip.trainer.session import Session
 

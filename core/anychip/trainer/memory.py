@@ -1,7 +1,6 @@
 """What to do when a pass runs out of memory: take fewer rows at a time, or say why that cannot help."""
 
 import gc
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from anychip.batching import chunks, leaves, take_rows
-from anychip.errors import AnychipError, describe
+from anychip.errors import AnychipError, describe, warn
 
 if TYPE_CHECKING:
     from anychip.trainer.session import Session
@@ -99,7 +98,7 @@ class RowLimit:
         if rows != self.rows:
             self._session.rows_that_fit[self._stage] = rows
             self._session.plan.record(f"rows per {self._stage} pass", rows, "at most: more have run out of memory")
-            warnings.warn(f"Out of memory, so {self._stage} goes on {rows} rows at a time.", stacklevel=2)
+            warn(f"Out of memory, so {self._stage} goes on {rows} rows at a time.")
 
     def find_obstacle(self, communicates: Callable[[], bool]) -> None:
         """A pass in which the processes wait for each other cannot be repeated by one of them."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anychip.batching import row_count
-from anychip.parity.samples import Collated
+from anychip.checks.samples import Collated
 
 _ROWS = "_anychip_rows"
 _MOST_ROWS = 3

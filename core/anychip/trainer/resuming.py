@@ -1,7 +1,6 @@
 """Which checkpoint a Trainer resumes, and what comes back out of it."""
 
 import json
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import EarlyStoppingCallback, TrainerState
 
 from anychip.checkpoints import files
 from anychip.checkpoints.manifest import MANIFEST, TRAINER_STATE, damaged
-from anychip.errors import CheckpointError, describe
+from anychip.errors import CheckpointError, describe, warn
 from anychip.randomness import RngState
 from anychip.runtime.storage import Opened, open_checkpoint, open_newest
 from anychip.runtime.training_state import load_training_state
@@ -38,7 +37,7 @@ def find_resume(session: Session, wanted: Any, run_folder: Path) -> Resume | Non
             "To start from its weights, load them with from_pretrained."
         )
     if opened.manifest is None:
-        warnings.warn(f"{folder} has no {MANIFEST}, so changed bytes in its files would go unnoticed.", stacklevel=2)
+        warn(f"{folder} has no {MANIFEST}, so changed bytes in its files would go unnoticed.")
     stock = Run(position=None, weights_only=not (folder / "optimizer.pt").exists())
     return Resume(folder, Run.from_manifest(opened.manifest) if opened.manifest else stock, opened.passed_over)
 
@@ -73,7 +72,7 @@ def restore(session: Session, resume: Resume, updater: Updater) -> RngState | No
     _require_same_labels(trainer.model, folder)
     generators = None
     if resume.run.weights_only:
-        warnings.warn(f"{folder} has only weights, so the optimizer starts afresh from them.", stacklevel=2)
+        warn(f"{folder} has only weights, so the optimizer starts afresh from them.")
     else:
         generators = _restore_training_state(session, folder, updater)
     session.private.load_weights(folder)
@@ -129,5 +128,5 @@ def _find_best_again(state: Any, resumed: Path) -> None:
     found = next((path for path in (resumed.parent / recorded.name, recorded) if path.is_dir()), None)
     state.best_model_checkpoint = found and str(found)
     if found is None:
-        warnings.warn(f"The best checkpoint, {recorded}, is gone; the best from here on is kept.", stacklevel=2)
+        warn(f"The best checkpoint, {recorded}, is gone; the best from here on is kept.")
         state.best_metric = state.best_global_step = None

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from anychip.parity import Weighting
+from anychip.checks import Weighting
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """One Trainer's side of a runtime: its arguments as read, its plan, and its model as placed."""
 
 import inspect
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -23,6 +22,7 @@ from anychip.batching import SharedLoader, StepLayout
 from anychip.batching.balanced import BalancedLayout
 from anychip.batching.padding import Padding
 from anychip.checkpoints import files
+from anychip.errors import warn
 from anychip.plan import Plan
 from anychip.randomness import restoring_rng
 from anychip.runtime.placed_model import PlacedModel
@@ -146,7 +146,7 @@ class Session:
         if layout.step_rows != asked:
             reason = f"kept from the checkpoint, though the arguments give {asked}; at most {pieces}"
             self.changed_on_resume["effective_batch_size"] = True
-            warnings.warn(f"The resumed run keeps its {layout.step_rows} rows a step, not {asked}.", stacklevel=2)
+            warn(f"The resumed run keeps its {layout.step_rows} rows a step, not {asked}.")
         else:
             reason = f"chosen by effective_batch_size; at most {pieces}" if settings.effective_batch_size else pieces
         self.plan.record("rows per step", layout.step_rows, reason)

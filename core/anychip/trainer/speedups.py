@@ -1,7 +1,6 @@
 """Finds which of the runtime's speed-ups are exact for this model and loss, and puts them around each pass."""
 
 import logging
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,11 +9,11 @@ from typing import Any
 import torch
 
 from anychip.batching import any_batch, leaves, map_tensors
+from anychip.checks import BatchKind, LabelRules
+from anychip.checks.detection import tolerance
+from anychip.checks.samples import samples
 from anychip.contracts import Pass, Speedup, SpeedupContext
-from anychip.errors import describe
-from anychip.parity import BatchKind, LabelRules
-from anychip.parity.detection import tolerance
-from anychip.parity.samples import samples
+from anychip.errors import describe, warn
 from anychip.randomness import restoring_rng
 from anychip.trainer.loss_trials import Subject, undisturbed
 from anychip.trainer.modes import is_training
@@ -92,7 +91,7 @@ class Speedups:
         plan, asked = self._session.plan, self._session.parts.request.speedups
         plan.record(f"{self._topic} {name}", "not used" if refusal else "used", str(refusal or effect))
         if refusal and self._training and isinstance(asked, tuple):
-            warnings.warn(f"The speed-up {name!r} is not used: {refusal}.", stacklevel=2)
+            warn(f"The speed-up {name!r} is not used: {refusal}.")
 
     def _create(self) -> dict[str, Speedup | str]:
         session, parts, trainer = self._session, self._session.parts, self._session.trainer

@@ -1,6 +1,5 @@
 """One optimizer step, whose gradient is that of all its rows as one batch."""
 
-import warnings
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,8 +10,8 @@ from torch import nn
 
 from anychip.batching import Step, StepLayout, any_batch, leaves
 from anychip.batching.padding import Padding
-from anychip.errors import AnychipError
-from anychip.parity import Weighting, unlabelled
+from anychip.checks import Weighting, unlabelled
+from anychip.errors import AnychipError, warn
 from anychip.randomness import rng_state, set_rng_state
 from anychip.runtime.updater import Updater, Verdict
 from anychip.trainer.loss_trials import loss_communicates, padding_for, weighting_for
@@ -214,10 +213,9 @@ class Stepper:
         self._run.weighting = weighting
         self._record_weighting(weighting)
         if not weighting.exact:
-            warnings.warn(
+            warn(
                 f"The loss is taken as {weighting}: {self._session.plan['loss'].reason}. For a result that no "
-                "layout changes, take each step as one batch in one process.",
-                stacklevel=2,
+                "layout changes, take each step as one batch in one process."
             )
         return weighting
 

@@ -3,12 +3,11 @@
 import dataclasses
 import math
 import statistics
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 from anychip.batching import Step
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, warn
 from anychip.runtime.updater import Verdict
 from anychip.trainer.compilations import CompileWatch
 from anychip.trainer.session import Session
@@ -54,7 +53,7 @@ class Tally:
             self._session.trainer.state.num_input_tokens_seen += sum(tokens)
         if verdict is None:
             self._sums.skipped_steps += 1
-            warnings.warn("A step was skipped, since all its labels are -100.", stacklevel=2)
+            warn("A step was skipped, since all its labels are -100.")
             return
         self.saw_labels = True
         self._compilations.check(self.steps)
@@ -85,7 +84,7 @@ class Tally:
         # Overflow while the loss scale finds its level is how loss scaling works.
         if scale is None or scale.scale < 1 or not math.isfinite(loss):
             self._sums.failures_in_a_row += 1
-            warnings.warn("A step was skipped, since its loss or gradients are not finite.", stacklevel=2)
+            warn("A step was skipped, since its loss or gradients are not finite.")
         if self._sums.failures_in_a_row >= self._most_failures:
             raise self._never_finite()
 

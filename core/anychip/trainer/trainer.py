@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
@@ -15,7 +14,7 @@ from anychip.arguments.foreign import converted
 from anychip.attributes import replaced
 from anychip.batching import length
 from anychip.checkpoints.files import saving_on_this_rank, untied
-from anychip.errors import AnychipError, SettingError
+from anychip.errors import AnychipError, SettingError, warn
 from anychip.plan import Plan
 from anychip.runtime import Runtime
 from anychip.runtime.placed_model import host_state_dict, is_sharded
@@ -88,7 +87,7 @@ class Trainer(StockTrainer):
         self._resume: Any = None
         self._finds_batch_size = False
         for name in ignored_overrides(type(self)):
-            warnings.warn(f"anychip has its own loop and never calls your {name}. Use a callback.", stacklevel=2)
+            warn(f"anychip has its own loop and never calls your {name}. Use a callback.")
         # Only what was given is passed on, since the next class may be a subclass that takes less.
         optional = {
             "data_collator": data_collator,

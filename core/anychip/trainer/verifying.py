@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anychip.attributes import replaced
-from anychip.parity.verification import MODEL_LOSSES
+from anychip.checks.verification import MODEL_LOSSES
 from anychip.runtime.verifying import subject_for, verify, wants_verification
 from anychip.trainer.mixed_precision import autocast_forward
 from anychip.trainer.session import Session

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from anychip import AnychipError
+from anychip import AnychipError, AnychipWarning
 from anychip.contracts import BackendContext, Capabilities, Support
 from anychip.portable import DeviceModuleBackend
 
@@ -60,7 +60,7 @@ class CudaBackend(DeviceModuleBackend):
                 f"To use them all: torchrun --nproc-per-node {count} {script}, or anychip train --nproc {count}."
             )
             plan.record("idle GPUs", count - 1, advice)
-            warnings.warn(advice, stacklevel=2)
+            warnings.warn(advice, AnychipWarning, stacklevel=2)
 
     def set_rng_state(self, state: Any) -> None:
         """The stock Trainer, in several processes, saves a list with the state of every visible GPU."""

@@ -1,7 +1,6 @@
 """What the speed-ups that skip padding share. They replace a model's body, so its head and loss see a whole batch."""
 
 import inspect
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,6 +12,7 @@ from torch import nn
 
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup
+from anychip.errors import warn
 from anychip.portable.speedups.inspection import has_hooks, pretrained_models
 
 _READ = "_anychip_positions_read"
@@ -80,10 +80,9 @@ class BodySpeedup(Speedup, ABC):
         """A term of the loss may have had no weight yet at the trial."""
         if gradient.nan_to_num(0, 0, 0).any() and not self._blanks_are_read:
             self._blanks_are_read = True
-            warnings.warn(
+            warn(
                 "The loss has begun to read positions that a speed-up leaves out, such as padding, so this pass's "
-                "gradient is not exact. They are computed from here on; speedups=False does that from the start.",
-                stacklevel=2,
+                "gradient is not exact. They are computed from here on; speedups=False does that from the start."
             )
 
     @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import DataError
-from anychip.recipes.data.values import LONGEST_ROW, find_column, simplified, too_long
+from anychip.recipes.data.cells import LONGEST_ROW, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
 
 #: Where a row starts, and its values in the columns that were asked for.

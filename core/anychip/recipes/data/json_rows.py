@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from anychip.errors import DataError
+from anychip.recipes.data.cells import LONGEST_ROW, JsonNumber, find_column, simplified, too_long
 from anychip.recipes.data.delimited import Row
-from anychip.recipes.data.values import LONGEST_ROW, JsonNumber, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")

@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import xxhash
 
 from anychip.errors import DataError, describe, suggestion
+from anychip.recipes.data.cells import find_column
 from anychip.recipes.data.delimited import Row, delimited_rows, find_header, text_rows
 from anychip.recipes.data.json_rows import json_rows
-from anychip.recipes.data.values import find_column
 from anychip.recipes.decoding import chunks_of, find_encoding
 
 _FORMATS = {

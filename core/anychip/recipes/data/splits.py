@@ -1,6 +1,5 @@
 """Decides which rows are trained on and which are evaluated on."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from anychip.errors import DataError, SettingError
+from anychip.errors import DataError, SettingError, warn
 from anychip.recipes.data.cache import Cache
+from anychip.recipes.data.cells import Column
 from anychip.recipes.data.sources import Source, file_source, open_splits, split_source
 from anychip.recipes.data.tables import Rows, read_rows
-from anychip.recipes.data.values import Column
 from anychip.recipes.settings.job import Job, flag
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev", "eval")
@@ -93,13 +92,13 @@ def _hold_out(job: Job, rows: Rows, *, by_label: bool) -> tuple[Rows, Rows | Non
         chosen = _choose_groups(_hashes(rows, uses, job.split_seed), labels, wanted)
     if chosen.sum() > 2 * wanted + 1:
         held = f"{chosen.sum()} of {count} rows of {rows.name} are held out"
-        warnings.warn(f"{held}, not {wanted}, since no smaller group can be. --eval-file gives others.", stacklevel=2)
+        warn(f"{held}, not {wanted}, since no smaller group can be. --eval-file gives others.")
     if chosen.any():
         return rows.only(~chosen), rows.only(chosen)
     message = f"{rows.name} has too few different rows to hold any out"
     if job.eval_only:
         raise DataError(f"{message}. Give it as --eval-file.")
-    warnings.warn(f"{message}, so nothing is evaluated.", stacklevel=2)
+    warn(f"{message}, so nothing is evaluated.")
     return rows, None
 
 
@@ -128,7 +127,7 @@ def _capped(rows: Rows | None, job: Job, setting: str) -> Rows | None:
     cap = getattr(job, setting)
     if rows is None or cap is None or len(rows) <= cap:
         return rows
-    warnings.warn(f"{flag(setting)} leaves out {len(rows) - cap} of {len(rows)} rows of {rows.name}.", stacklevel=2)
+    warn(f"{flag(setting)} leaves out {len(rows) - cap} of {len(rows)} rows of {rows.name}.")
     places = np.flatnonzero(rows.kept)
     kept = np.zeros_like(rows.kept)
     # Unlike numpy's newer generators, this one gives the same numbers in every release.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,20 +13,20 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from anychip.errors import DataError
-from anychip.recipes.data import values
+from anychip.errors import DataError, warn
+from anychip.recipes.data import cells
 from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cells import Column
 from anychip.recipes.data.sources import Source
-from anychip.recipes.data.values import Column
 
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2**20
 _STORED_AS = {"number": pa.float64(), "texts": pa.list_(pa.string())}
 _READERS: dict[str, Callable[[Any], Any]] = {
-    "text": values.as_text,
-    "label": values.as_label,
-    "texts": values.as_texts,
-    "messages": values.as_messages,
+    "text": cells.as_text,
+    "label": cells.as_label,
+    "texts": cells.as_texts,
+    "messages": cells.as_messages,
 }
 
 
@@ -69,7 +68,7 @@ def read_rows(source: Source, columns: Mapping[str, Column], cache: Cache, decim
     key = ["rows", source.key, list(columns.items()), decimal_mark]
     table, facts = cache.table(key, schema, partial(_batches, source, columns, decimal_mark))
     if facts["blank"]:
-        warnings.warn(f"{facts['blank']} rows of {source.name} have no text, and are left out.", stacklevel=2)
+        warn(f"{facts['blank']} rows of {source.name} have no text, and are left out.")
     return Rows(source.name, table, facts["fingerprint"], source.continuous, np.ones(len(table), dtype=bool))
 
 
@@ -93,23 +92,23 @@ def _checked(source: Source, columns: list[Column], mark: str | None, facts: Fac
         try:
             for read, value in zip(readers, raw, strict=True):
                 row.append(read(value))
-        except values.Unusable as fault:
-            if all(map(values.is_blank, raw)):
+        except cells.Unusable as fault:
+            if all(map(cells.is_blank, raw)):
                 facts["blank"] += 1
                 continue
             found, remedy = fault.args
             where = f"{source.name}, {source.unit} {number},"
             raise DataError(f"{where} has {found} in the column {columns[len(row)].name!r}. {remedy}") from None
-        if (size := sum(len(str(value)) for value in row)) > values.LONGEST_ROW:
-            raise values.too_long(f"{source.name}, {source.unit} {number},")
+        if (size := sum(len(str(value)) for value in row)) > cells.LONGEST_ROW:
+            raise cells.too_long(f"{source.name}, {source.unit} {number},")
         yield row, size
 
 
 def _reader(source: Source, place: int, column: Column, mark: str | None) -> Callable[[Any], Any]:
     if column.kind != "number":
         return _READERS[column.kind]
-    mark = mark or values.find_decimal_mark(raw[place] for _, raw in source.rows())
-    return partial(values.as_number, mark=mark, points_are_decimal=source.points_are_decimal)
+    mark = mark or cells.find_decimal_mark(raw[place] for _, raw in source.rows())
+    return partial(cells.as_number, mark=mark, points_are_decimal=source.points_are_decimal)
 
 
 def _in_batches(rows: Iterator[tuple[list[Any], int]]) -> Iterator[list[list[Any]]]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,7 +11,7 @@ from transformers import SchedulerType
 from transformers.training_args import OptimizerNames
 
 from anychip.arguments.renamed import REMOVED
-from anychip.errors import AnychipError, SettingError, suggestion
+from anychip.errors import AnychipError, SettingError, suggestion, warn
 from anychip.recipes.optimizers import CYCLICAL, OPTIMIZERS
 from anychip.recipes.settings.config_files import PATHS, SUFFIXES, Layer, setting_name
 from anychip.recipes.settings.job import Job, flag
@@ -118,9 +117,7 @@ def _still_meaningful(stored: Layer) -> Layer:
     for name, given in stored.items():
         if name not in known:
             if not given.was_default:
-                warnings.warn(
-                    f"{name} in {given.source} is left out: these releases have no such setting.", stacklevel=2
-                )
+                warn(f"{name} in {given.source} is left out: these releases have no such setting.")
         elif not given.was_default or (name not in REMOVED and (given.value or None) != (known[name].default or None)):
             kept[name] = given
     return kept

@@ -1,6 +1,5 @@
 """What the command asks of a task."""
 
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -11,11 +10,11 @@ import tokenizers
 import xxhash
 from datasets.fingerprint import Hasher
 
-from anychip.errors import DataError
+from anychip.errors import DataError, warn
 from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Rows
-from anychip.recipes.data.values import Column
 from anychip.recipes.models import Loaded
 from anychip.recipes.settings.job import Job
 
@@ -61,11 +60,11 @@ def tokenized(
 
     table, facts = cache.table(key, schema, counting)
     if facts["cut"]:
-        warnings.warn(f"{facts['cut']} of {len(rows)} rows of {rows.name} are cut to {limit} tokens.", stacklevel=2)
+        warn(f"{facts['cut']} of {len(rows)} rows of {rows.name} are cut to {limit} tokens.")
     if not len(table):
         raise DataError(f"{rows.name} has no token to predict within {limit}. Give more text, or raise --max-length.")
     if facts["dropped"]:
-        warnings.warn(f"{facts['dropped']} rows of {rows.name} have no token to predict; left out.", stacklevel=2)
+        warn(f"{facts['dropped']} rows of {rows.name} have no token to predict; left out.")
     return table
 
 

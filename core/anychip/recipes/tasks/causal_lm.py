@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import random
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -16,11 +15,11 @@ from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from anychip.batching.padding import Padding
-from anychip.errors import DataError, SettingError
+from anychip.errors import DataError, SettingError, warn
 from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Rows
-from anychip.recipes.data.values import Column
 from anychip.recipes.decoding import find_encoding, open_text
 from anychip.recipes.models import Loaded, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
@@ -60,7 +59,7 @@ class CausalLM(Task):
             with open_text(path := Path(job.chat_template), find_encoding(path)) as file:
                 loaded.tokenizer.chat_template = file.read()
         elif job.messages_column and not loaded.tokenizer.chat_template:
-            warnings.warn("The tokenizer has no chat template, so it gets a plain one.", stacklevel=2)
+            warn("The tokenizer has no chat template, so it gets a plain one.")
             loaded.tokenizer.chat_template = sequences.PLAIN_CHAT_TEMPLATE
         if not job.has_choice_head:
             return loaded

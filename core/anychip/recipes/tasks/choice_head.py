@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from transformers import EvalPrediction
 
 from anychip.batching.padding import Padding
-from anychip.parity.weighting import IGNORED
+from anychip.checks.weighting import IGNORED
 
 HEAD = "choice_head"
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from anychip.checks.weighting import IGNORED
 from anychip.errors import DataError, SettingError, describe
-from anychip.parity.weighting import IGNORED
 from anychip.recipes.data.cache import Batch, Facts
 
 #: A row's tokens, and for each either itself or `IGNORED`.

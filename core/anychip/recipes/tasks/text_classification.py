@@ -1,7 +1,6 @@
 """One text or a pair, to one class or a number."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +10,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from transformers import AutoModelForSequenceClassification, EvalPrediction
 
-from anychip.errors import DataError, SettingError, suggestion
+from anychip.errors import DataError, SettingError, suggestion, warn
 from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cells import Column, simplified
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Rows
-from anychip.recipes.data.values import Column, simplified
 from anychip.recipes.models import Loaded, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
@@ -72,11 +71,11 @@ class TextClassification(Task):
         spellings: dict[str, str] = {}
         words = filter(lambda name: name[0].isalpha(), names)  # -1 and 1 are two labels.
         if twin := next((name for name in words if spellings.setdefault(simplified(name), name) != name), None):
-            warnings.warn(f"{where} has both {spellings[simplified(twin)]!r} and {twin!r}. A slip?", stacklevel=2)
+            warn(f"{where} has both {spellings[simplified(twin)]!r} and {twin!r}. A slip?")
         if sum(bool(re.fullmatch(r"-?\d*[.,]\d+", name)) for name in names) * 2 > len(names):
-            warnings.warn(f"{where} has fractions, which are taken as classes. Or give --regression.", stacklevel=2)
+            warn(f"{where} has fractions, which are taken as classes. Or give --regression.")
         elif len(rows) > 20 and (rare := [name for name in names if counts[name] == 1]):
-            warnings.warn(f"{where} has {len(rare)} labels with one row, such as {rare[0]!r}. A slip?", stacklevel=2)
+            warn(f"{where} has {len(rare)} labels with one row, such as {rare[0]!r}. A slip?")
         return names
 
     def encode(self, rows: Rows, loaded: Loaded, cache: Cache) -> datasets.Dataset:

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 from anychip.batching import to_device
+from anychip.checks.verification import MODEL_LOSSES, Finding, compare, significant_bits
 from anychip.contracts import ModelParallel
 from anychip.errors import AnychipError
-from anychip.parity.verification import MODEL_LOSSES, Finding, compare, significant_bits
 from anychip.runtime.runtime import Runtime, parts_of
 from anychip.runtime.verifying import subject_for
 from anychip.testing.checks import TOLERANCE, Job, Skip, require
-from anychip.testing.checks.models import FAMILIES, tiny_batch, tiny_model
+from anychip.testing.checks.tiny_models import FAMILIES, tiny_batch, tiny_model
 
 #: A matrix product's relative error is below this in fp32, and above it in any shorter format.
 _FP32_ERROR = 2e-5

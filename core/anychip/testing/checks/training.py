@@ -9,7 +9,7 @@ from torch.nn.utils import parameters_to_vector
 from anychip import discovery
 from anychip.runtime import Runtime
 from anychip.testing.checks import TOLERANCE, Job, Skip, require
-from anychip.testing.checks.models import FAMILIES, tiny_batch, tiny_model
+from anychip.testing.checks.tiny_models import FAMILIES, tiny_batch, tiny_model
 from anychip.trainer import Trainer, TrainingArguments
 
 _STEPS = 3

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from anychip.batching import row_count
-from anychip.parity.verification.passes import (
+from anychip.checks.verification.passes import (
     Passes,
     PassFailed,
     Subject,
@@ -19,8 +19,8 @@ from anychip.parity.verification.passes import (
     rounding_noise,
     together,
 )
-from anychip.parity.verification.preparation import CannotCompare, first_rows, prepare
-from anychip.parity.verification.tolerances import (
+from anychip.checks.verification.preparation import CannotCompare, first_rows, prepare
+from anychip.checks.verification.tolerances import (
     FP32_BITS,
     UPDATE,
     Tolerance,
@@ -29,8 +29,8 @@ from anychip.parity.verification.tolerances import (
     stored_bits,
     tolerance_for,
 )
-from anychip.parity.verification.tracing import Trace
-from anychip.parity.verification.updates import update_errors
+from anychip.checks.verification.tracing import Trace
+from anychip.checks.verification.updates import update_errors
 from anychip.randomness import restoring_rng
 
 Status = Literal["skipped", "passed", "marginal", "failed"]

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from anychip.batching import row_count, take_rows
-from anychip.parity.weighting import IGNORED
+from anychip.checks.weighting import IGNORED
 
 _MOST_ROWS = 5
 _MOST_TOKENS = 32

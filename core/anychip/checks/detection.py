@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from anychip.batching import map_tensors, row_count
-from anychip.parity.criteria import CriterionWatch
-from anychip.parity.samples import LabelRules, Sample, samples
-from anychip.parity.weighting import Weighting, candidates
+from anychip.checks.criteria import CriterionWatch
+from anychip.checks.samples import LabelRules, Sample, samples
+from anychip.checks.weighting import Weighting, candidates
 
 logger = logging.getLogger(__name__)
 

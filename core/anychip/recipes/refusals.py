@@ -1,13 +1,12 @@
 """What the command refuses before it trains, and how it explains what other libraries refuse."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from transformers import TrainerCallback
 
-from anychip.errors import AnychipError, SettingError, describe
+from anychip.errors import AnychipError, SettingError, describe, warn
 from anychip.recipes.data.splits import Data
 from anychip.recipes.settings.job import flag
 from anychip.recipes.settings.record import Record
@@ -45,7 +44,7 @@ def check_arguments(task: Task, args: Any) -> None:
     if task.job.early_stopping_patience and args.eval_strategy == "no":
         raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
     if best and args.save_strategy == "no":
-        warnings.warn("With --save-strategy no, the last model is kept and not the best.", stacklevel=2)
+        warn("With --save-strategy no, the last model is kept and not the best.")
 
 
 def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
@@ -65,12 +64,12 @@ def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *,
             changed = f"The rows of {now['source']} are not those of the earlier run."
             if repeating and all(given.source == inherited for given in chosen):
                 raise SettingError(f"{changed} Restore them or, to use them as they are, name them with a flag.")
-            warnings.warn(changed, stacklevel=2)
+            warn(changed)
     before, after = {**earlier.versions, **earlier.layout}, {**record.versions, **record.layout}
     if found := [
         f"{name} {after[name]}, not {before[name]}" for name in after if before.get(name, after[name]) != after[name]
     ]:
-        warnings.warn(f"The result may differ from the earlier run's: this has {'; '.join(found)}.", stacklevel=2)
+        warn(f"The result may differ from the earlier run's: this has {'; '.join(found)}.")
 
 
 def compare_with_resumed(record: Record, resumed: Record) -> list[str]:
@@ -79,14 +78,14 @@ def compare_with_resumed(record: Record, resumed: Record) -> list[str]:
     changed = [name for name in _DEFINE_THE_RUN if resumed.settings.get(name, now[name]) != now[name]]
     for name in changed:
         then = resumed.settings[name]
-        warnings.warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.", stacklevel=2)
+        warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.")
     rows = [{key: each.data.get("train", {}).get(key) for key in ("rows", "fingerprint")} for each in (record, resumed)]
     return [*resumed.changed_on_resume, *changed, *["training rows"] * (rows[0] != rows[1])]
 
 
 def check_repeatable(earlier: Record) -> None:
     if changed := ", ".join(earlier.changed_on_resume):
-        warnings.warn(f"The result will differ from the earlier run's, which changed midway: {changed}.", stacklevel=2)
+        warn(f"The result will differ from the earlier run's, which changed midway: {changed}.")
 
 
 class Watcher(TrainerCallback):

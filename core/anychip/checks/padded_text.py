@@ -8,7 +8,7 @@ import torch
 
 from anychip.batching import row_count, take_rows
 from anychip.batching.padding import Padding
-from anychip.parity.weighting import IGNORED
+from anychip.checks.weighting import IGNORED
 
 _MOST_TOKENS = 24
 _SHARES_OF_WIDTH = (1.0, 0.3, 0.55, 0.1)

@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from anychip.batching import leaves, map_tensors, row_count
-from anychip.parity.verification.passes import Passes, PassFailed, Subject
-from anychip.parity.verification.twin import Twin, whole_structure
+from anychip.checks.verification.passes import Passes, PassFailed, Subject
+from anychip.checks.verification.twin import Twin, whole_structure
 
 _PROBE_ROWS = 2  # BatchNorm needs more than one.
 #: Below this the gradients are what is left of a cancellation, which no two devices agree on.

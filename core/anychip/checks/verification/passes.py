@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from anychip.batching import leaves, map_tensors, to_device
+from anychip.checks.measuring import repeatable
+from anychip.checks.verification.twin import Twin, on_host
 from anychip.contracts import Backend, Collectives, ModelParallel, Precision
 from anychip.errors import describe
-from anychip.parity.measuring import repeatable
-from anychip.parity.verification.twin import Twin, on_host
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ import torch
 
 from anychip.batching import map_tensors, row_count, take_rows
 from anychip.batching.padding import Padding
-from anychip.parity.detection import Measure, tolerance
-from anychip.parity.samples import LabelRules, samples
-from anychip.parity.weighting import IGNORED
+from anychip.checks.detection import Measure, tolerance
+from anychip.checks.samples import LabelRules, samples
+from anychip.checks.weighting import IGNORED
 
 logger = logging.getLogger(__name__)
 

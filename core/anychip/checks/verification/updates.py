@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from anychip.parity.verification.passes import Subject
-from anychip.parity.verification.tolerances import relative
-from anychip.parity.verification.twin import on_host
+from anychip.checks.verification.passes import Subject
+from anychip.checks.verification.tolerances import relative
+from anychip.checks.verification.twin import on_host
 
 _MOST_ELEMENTS = 2**25
 #: A warm-up starts at 0, and a small update would be lost in the weights' rounding.

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from anychip.batching import leaves
-from anychip.parity.verification.tolerances import relative
+from anychip.checks.verification.tolerances import relative
 
 _SKETCH_SIZE = 4096
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from anychip.parity.weighting import IGNORED, Weighting
+from anychip.checks.weighting import IGNORED, Weighting
 
 
 class CriterionWatch(TorchFunctionMode):
