@@ -47,9 +47,9 @@ def anychip_precisions(backend: Backend) -> Sequence[PrecisionOffer] | None:
 
 @hookspec
 def anychip_collectives(backend: Backend) -> Sequence[CollectivesOffer] | None:
-    """Offer communication between processes, and with it data parallel.
+    """Offer communication between ranks, and with it data parallel.
 
-    Called once for each `Runtime` that has several processes. A backend without an offer runs in one.
+    Called once for each `Runtime` that has several ranks. A backend without an offer runs in one process.
     """
 
 
@@ -57,21 +57,21 @@ def anychip_collectives(backend: Backend) -> Sequence[CollectivesOffer] | None:
 def anychip_model_parallel(backend: Backend) -> Sequence[ModelParallelOffer] | None:
     """Offer to shard a model: tensor parallel, full sharding, or both.
 
-    Called once for each `Runtime` that has several processes and asks for either.
+    Called once for each `Runtime` that has several ranks and asks for either.
     """
 
 
 @hookspec
 def anychip_zero_1(backend: Backend) -> Sequence[Zero1Offer] | None:
-    """Offer to shard optimizer state over the data-parallel processes.
+    """Offer to shard optimizer state over the data-parallel ranks.
 
-    Called once for each `Runtime` that has several such processes and asks for `zero_1`.
+    Called once for each `Runtime` that has several such ranks and asks for `zero_1`.
     """
 
 
 @hookspec
 def anychip_speedups(backend: Backend) -> Sequence[SpeedupOffer] | None:
-    """Offer faster ways to compute a pass. The Trainer uses each that it finds exact for the model and its loss.
+    """Offer faster ways to compute a pass. The core uses each one that it finds exact for the model and its loss.
 
     Called once for each `Runtime`, unless `speedups` is false.
     """

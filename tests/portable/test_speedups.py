@@ -35,9 +35,9 @@ from support.trainers import ADAMW, build, extended, logged
     ],
 )
 def test_the_gradients_are_the_same_with_less_work(task, family, expected):
-    model, rows = task.model(family), task.rows(32, longest=70)
+    model, examples = task.model(family), task.rows(32, longest=70)
     before = {module: set(vars(module)) for module in model.modules()}
-    trainer = trains_like_a_plain_loop(model, rows)
+    trainer = trains_like_a_plain_loop(model, examples)
     assert used(trainer) == expected
     assert {module: set(vars(module)) for module in model.modules()} == before
     assert functional.dropout.__module__ == "torch.nn.functional"
@@ -54,13 +54,13 @@ def test_the_gradients_are_the_same_with_less_work(task, family, expected):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_last_layer_runs_only_where_the_head_reads_it(family, monkeypatch):
-    model, rows, sizes = COMPLETE.model(family), COMPLETE.rows(4, longest=40), []
+    model, examples, sizes = COMPLETE.model(family), COMPLETE.rows(4, longest=40), []
     kind = next(type(module) for name, module in model.named_modules() if name.endswith(".mlp"))
     forward = kind.forward
     monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(len(hidden)) or forward(self, hidden))
-    build(model, extended(speedups=True), rows).train()
-    predicted = sum(label != -100 for row in rows for label in row["labels"][1:])
-    assert sizes[-2:] == [sum(len(row["labels"]) for row in rows), predicted]
+    build(model, extended(speedups=True), examples).train()
+    predicted = sum(label != -100 for example in examples for label in example["labels"][1:])
+    assert sizes[-2:] == [sum(len(example["labels"]) for example in examples), predicted]
 
 
 def test_lora_activation_checkpointing_accumulation_and_running_out_of_memory():
@@ -77,7 +77,7 @@ def test_the_hooks_of_autocast_do_not_bring_the_logits_back():
     model.lm_head.forward = lambda hidden: widths.append(hidden.shape[1]) or hidden @ model.lm_head.weight.T
     trainer = build(model, extended(speedups=True, bf16=True), CAUSAL.rows(4))
     trainer.train()
-    assert ("labelled_head" in used(trainer), len(widths)) == (True, 1)  # The trial's plain pass.
+    assert ("labelled_head" in used(trainer), len(widths)) == (True, 1)  # The probe's plain pass.
 
 
 def test_a_tied_weight_gets_its_gradient_without_a_copy(monkeypatch):
@@ -98,7 +98,7 @@ def test_a_tied_weight_gets_its_gradient_without_a_copy(monkeypatch):
     ("task", "family"), [(CLASSIFY, "bert"), (CLASSIFY, "distilbert"), (CAUSAL, "gpt2"), (CAUSAL, "llama")]
 )
 def test_dropout_is_applied_in_the_same_places(task, family, monkeypatch):
-    """The trial turns dropout off. Here a factor stands in for it, which shows wherever it is left out."""
+    """The probe turns dropout off. Here a factor stands in for it, which shows wherever it is left out."""
     monkeypatch.setattr(functional, "dropout", lambda x, p=0.5, training=True, inplace=False: x * (1 - p * training))
     model = task.model(family, 0.3, attn_implementation="eager")
     assert used(trains_like_a_plain_loop(model, task.rows(16), speedups=["packing"])) == {"packing"}
@@ -109,36 +109,38 @@ def test_dropout_is_applied_in_the_same_places(task, family, monkeypatch):
     [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"length_groups"}), (TAG, "bert", set())],
 )
 def test_predictions_are_the_same(task, family, expected):
-    model, rows = task.model(family), task.rows(40, longest=70)
+    model, examples = task.model(family), task.rows(40, longest=70)
     fast, slow = (build(model, extended(speedups=on, per_device_eval_batch_size=16)) for on in (True, False))
-    torch.testing.assert_close(fast.predict(rows).predictions, slow.predict(rows).predictions, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        fast.predict(examples).predictions, slow.predict(examples).predictions, atol=1e-5, rtol=0
+    )
     assert used(fast, "evaluation speed-up ") == expected
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_training_and_evaluation_in_turns(family):
-    rows, model, expected = COMPLETE.rows(12), COMPLETE.model(family), COMPLETE.model(family)
+    examples, model, expected = COMPLETE.rows(12), COMPLETE.model(family), COMPLETE.model(family)
     args = extended(speedups=True, eval_on_start=True, eval_strategy="steps", eval_steps=1)
-    trainer = build(model, args, rows, eval_dataset=rows)
+    trainer = build(model, args, examples, eval_dataset=examples)
     trainer.train()
-    oracle.train(expected, rows, 4)
+    oracle.train(expected, examples, 4)
     oracle.assert_same_weights(model, expected)
     assert used(trainer) & used(trainer, "evaluation speed-up ") >= {"packing", "labelled_head"}
 
 
 def test_a_language_models_evaluation_loss_is_the_same():
-    model, rows = COMPLETE.model("gpt2"), COMPLETE.rows(20)
+    model, examples = COMPLETE.model("gpt2"), COMPLETE.rows(20)
     trainer = build(model, extended(speedups=True))
-    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(oracle.evaluate(model, rows), abs=1e-5)
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(oracle.evaluate(model, examples), abs=1e-5)
     assert used(trainer, "evaluation speed-up ") >= {"packing", "labelled_head"}
 
 
 def test_an_evaluation_in_the_middle_of_a_step_leaves_its_gradients():
-    model, expected, rows = CLASSIFY.model("bert"), CLASSIFY.model("bert"), CLASSIFY.rows(8)
-    trainer = build(model, extended(speedups=True), rows)
-    trainer.add_callback(At("on_pre_optimizer_step", 1, lambda: trainer.evaluate(rows * 2)))
+    model, expected, examples = CLASSIFY.model("bert"), CLASSIFY.model("bert"), CLASSIFY.rows(8)
+    trainer = build(model, extended(speedups=True), examples)
+    trainer.add_callback(At("on_pre_optimizer_step", 1, lambda: trainer.evaluate(examples * 2)))
     trainer.train()
-    oracle.train(expected, rows, 4)
+    oracle.train(expected, examples, 4)
     oracle.assert_same_weights(model, expected)
 
 
@@ -152,24 +154,27 @@ def test_a_run_that_was_too_short_for_them_can_be_resumed_with_them():
 
 def test_a_resume_is_exact_with_dropout_and_recomputed_activations():
     settings = {**ADAMW, "speedups": True, "save_strategy": "steps", "save_steps": 2, "gradient_checkpointing": True}
-    rows = COMPLETE.rows(64, longest=70)
+    examples = COMPLETE.rows(64, longest=70)
     runs = [
-        build(COMPLETE.model("gpt2", 0.2), extended(**settings, per_device_train_batch_size=16), rows) for _ in "12"
+        build(COMPLETE.model("gpt2", 0.2), extended(**settings, per_device_train_batch_size=16), examples) for _ in "12"
     ]
     runs[0].train()
     runs[1].train("out/checkpoint-2")
     oracle.assert_same_weights(runs[1].model, runs[0].model, 0)
-    stored = build(COMPLETE.model("gpt2", 0.2), extended(**ADAMW, speedups=True, per_device_train_batch_size=16), rows)
+    stored = build(
+        COMPLETE.model("gpt2", 0.2), extended(**ADAMW, speedups=True, per_device_train_batch_size=16), examples
+    )
     stored.train()
     assert logged(runs[1]) == logged(runs[0]) == pytest.approx(logged(stored), abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("vocabulary", "rows", "reason"), [(48, 200, "too small to gain"), (70_000, 4, "too short"), (70_000, 200, "real")]
+    ("vocabulary", "examples", "reason"),
+    [(48, 200, "too small to gain"), (70_000, 4, "too short"), (70_000, 200, "real")],
 )
-def test_unasked_they_are_used_where_they_pay(vocabulary, rows, reason):
+def test_unasked_they_are_used_where_they_pay(vocabulary, examples, reason):
     args = extended(per_device_train_batch_size=100)
-    trainer = build(CLASSIFY.model("bert", vocab_size=vocabulary), args, CLASSIFY.rows(rows))
+    trainer = build(CLASSIFY.model("bert", vocab_size=vocabulary), args, CLASSIFY.rows(examples))
     trainer.train()
     assert reason in trainer.plan["speed-up packing"].reason
 
@@ -199,12 +204,12 @@ def test_cheap_dropout_has_the_rate_and_the_mean():
     assert (first.eq(0) & second.eq(0)).float().mean() == pytest.approx(0.01, abs=1e-3)
 
 
-def test_groups_are_the_cheapest_of_all_cuts():
+def test_groups_are_the_cheapest_of_all_splits():
     rng = random.Random(0)
     for _ in range(30):
         lengths, overhead = sorted((rng.randint(1, 30) for _ in range(7)), reverse=True), rng.randint(0, 60)
         every = [[0, *(n for n in range(1, 7) if bits >> n - 1 & 1), 7] for bits in range(64)]
-        costs = [sum(overhead + (b - a) * lengths[a] for a, b in itertools.pairwise(cuts)) for cuts in every]
+        costs = [sum(overhead + (b - a) * lengths[a] for a, b in itertools.pairwise(bounds)) for bounds in every]
         found = groups(lengths, float, overhead)
-        assert [row for group in found for row in group] == list(range(7))
+        assert [index for group in found for index in group] == list(range(7))
         assert sum(overhead + len(group) * lengths[group.start] for group in found) == min(costs)

@@ -135,7 +135,7 @@ def test_a_crash_a_hang_and_an_early_import_fail_the_command(misbehaving, capsys
 def test_a_process_that_dies_ends_the_others_and_the_next_check_gets_new_ones(misbehaving):
     misbehaving("os.path.exists('well') or (os._exit(3) if os.environ['RANK'] == '1' else time.sleep(600))")
     with Workers(2, 300) as workers:
-        assert workers.ask("listing:probe", "odd").detail == "process 1: it crashed with exit status 3"
+        assert workers.ask("listing:probe", "odd").detail == "rank 1: it crashed with exit status 3"
         Path("well").touch()
         assert workers.ask("listing:probe", "odd").status == "passed"
 

@@ -1,4 +1,4 @@
-"""What a plugin implements and what it is given. Importing this loads no torch.
+"""The interfaces that a plugin implements, and the objects that it receives. Importing this loads no torch.
 
 Contracts grow without breaking plugins: a factory takes one context object, data classes are built by keyword,
 and a new field or method always has a default.

@@ -1,4 +1,4 @@
-"""A backend: how it is advertised, and the device that it stands for."""
+"""The backend contract: how a plugin advertises a device, and how the core drives it."""
 
 from __future__ import annotations
 
@@ -19,16 +19,18 @@ API_VERSION = 1
 
 @dataclass(frozen=True)
 class Availability:
-    """A probe's answer. `reason` says what was found or, for a "no", what is missing and how to get it."""
+    """Whether a backend can run here. `reason` says what was found, or what is missing and how to get it."""
 
     available: bool
     reason: str
-    #: For a "no": the hardware is there, so a run that goes elsewhere unasked gets a loud warning.
+    #: The hardware is present but unusable, so a run that falls back to another backend gets a loud warning.
     hardware_found: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSpec:
+    """Describes a backend, so that the core can list and choose it without importing torch."""
+
     name: str
     #: The available backend of highest priority is the default. The CPU has 0.
     priority: int
@@ -36,13 +38,13 @@ class BackendSpec:
     probe: Callable[[], Availability]
     #: The factory, or its import path as "package.module:name". An exception means that the backend is unusable.
     create: str | Callable[[BackendContext], Backend]
-    #: The type of its torch device, where that is not its name.
+    #: The torch device type, if it differs from `name`.
     device_type: str | None = None
-    #: A data class whose fields, each with a default, are the `backend_options` that it accepts.
+    #: A data class whose fields, each with a default, are the backend's `backend_options`.
     options: type | None = None
-    #: Variables to set before torch loads, unless the user has set them.
+    #: Environment variables to set before torch loads, unless the user has set them.
     environment: Mapping[str, str] = field(default_factory=dict)
-    #: The oldest plugin API that it works with.
+    #: The oldest plugin API that the backend works with.
     api_version: int = 1
 
 
@@ -54,26 +56,26 @@ class Capabilities:
     fused_optimizers: bool = False
     #: Data loaders should pin the batches in host memory.
     pinned_memory: bool = False
-    #: Batches may be copied to the device without waiting.
+    #: Batches may be copied to the device with `non_blocking=True`.
     non_blocking_copies: bool = False
-    #: Without it, float64 weights and inputs are cast to float32, with a warning.
+    #: If false, float64 weights and inputs are cast to float32, with a warning.
     float64: bool = True
-    #: Work is recorded, and runs at `end_step`. Nothing is read back between logs.
+    #: The device records operations and runs them at `end_step`. The core reads nothing back between logs.
     lazy: bool = False
-    #: Each new shape is compiled, so rows and lengths are padded to a few, where that leaves the loss as it is.
+    #: The device compiles each new shape, so batches are padded to a few shapes if that leaves the loss unchanged.
     static_shapes: bool = False
-    #: New shapes cost less than that, but enough to pad lengths to a multiple of this.
+    #: Pad sequence lengths to a multiple of this, for a device on which a new shape costs less than a compilation.
     length_multiple: int = 1
-    #: False in a run that only compiles, whose numbers mean nothing. It saves and reports nothing.
+    #: False in a compile-only run. Its numbers are placeholders, so the core saves and reports nothing.
     real_results: bool = True
-    #: The devices that the stock Trainer would use from one process. A step keeps the rows of them all.
+    #: How many devices the stock Trainer would use from one process. A step keeps the examples of them all.
     stock_devices: int = 1
     #: With `verify="auto"`, each training starts by checking its model and first batch against the CPU.
     needs_verification: bool = True
 
 
 class Backend:
-    """One process's device. Creating it changes nothing process-wide; `activate` does that."""
+    """The device of one rank. The constructor changes nothing process-wide; `activate` does that."""
 
     def __init__(self, context: BackendContext, device: torch.device, capabilities: Capabilities | None = None) -> None:
         self.name = context.spec.name
@@ -81,24 +83,24 @@ class Backend:
         self.capabilities = capabilities or Capabilities()
 
     def activate(self) -> None:
-        """Make process-wide settings, such as the current device. Called once by each `Runtime`.
+        """Apply process-wide settings, such as the current device. Called once by each `Runtime`.
 
-        The processes have met by now, so this may also settle `self.device`.
+        The process group exists by now, so this may also set the final `self.device`.
         """
 
     def running(self, model: torch.nn.Module) -> AbstractContextManager[object]:
-        """The context of a Trainer's whole training or evaluation, for working around the device's faults."""
+        """Return the context in which `model` is trained or evaluated, for working around the device's faults."""
         return nullcontext()
 
     def exact(self) -> AbstractContextManager[object]:
-        """A context in which fp32 is really fp32, for a device that can trade that for speed."""
+        """Return a context that turns off faster, less accurate fp32 modes, such as TF32."""
         return nullcontext()
 
     def end_step(self) -> None:
-        """Called after each optimizer step and evaluation batch. A lazy device runs what it has recorded."""
+        """Run what a lazy device has recorded. Called after each optimizer step and evaluation batch."""
 
     def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
-        """Serve `torch_compile=True`. `options` are keywords of `torch.compile`."""
+        """Compile a module for `torch_compile=True`. `options` are keywords of `torch.compile`."""
         compiled: torch.nn.Module = import_module("torch").compile(module, **options)
         return compiled
 
@@ -107,11 +109,11 @@ class Backend:
         return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:
-        """Whether an error means that the device is full. `torch.OutOfMemoryError` always does."""
+        """Whether an error means that the device is out of memory. `torch.OutOfMemoryError` always does."""
         return False
 
     def release_memory(self) -> None:
-        """Give back what the allocator has cached, before a step that ran out of memory is tried again."""
+        """Free the allocator's cache. Called before a step that ran out of memory is retried."""
 
     def place(self, model: torch.nn.Module) -> None:
         """Move a model to the device, in place. Tied weights stay tied."""

@@ -1,4 +1,4 @@
-"""Communication between processes."""
+"""The contracts for communication between ranks."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ Reduction = Literal["sum", "mean", "max", "min"]
 class DataParallel(ABC):
     """Averages one model's gradients over a group while its backward pass runs."""
 
-    #: What to call for a forward pass.
+    #: The wrapped model, which the core calls for a forward pass.
     module: torch.nn.Module
 
     @abstractmethod
     def no_sync(self) -> AbstractContextManager[object]:
-        """A context in which forward and backward passes only accumulate."""
+        """Return a context in which backward passes accumulate gradients locally, without averaging them."""
 
 
 class Collectives(ABC):
-    """A group of processes, each of which must make the same calls in the same order.
+    """The collective operations of a group of ranks. Every rank must make the same calls in the same order.
 
     Tensors may be on the device or on the host.
     """
@@ -40,15 +40,15 @@ class Collectives(ABC):
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
-        """Combine the processes' tensors, in place. Returns `tensor`."""
+        """Reduce the ranks' tensors, in place. Returns `tensor`."""
 
     @abstractmethod
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Join the processes' tensors along their first dimension, whose size may differ."""
+        """Concatenate the ranks' tensors along their first dimension, whose size may differ."""
 
     @abstractmethod
     def all_gather_object(self, value: T) -> list[T]:
-        """Every process's value, in order of rank."""
+        """Return every rank's value, in rank order."""
 
     @abstractmethod
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
@@ -56,39 +56,39 @@ class Collectives(ABC):
 
     @abstractmethod
     def barrier(self) -> None:
-        """Wait until every process has arrived."""
+        """Wait until every rank has arrived."""
 
     @abstractmethod
     def split(self, members: Sequence[Sequence[int]]) -> Collectives:
-        """Divide the processes into groups of the given ranks, and return this process's."""
+        """Create a subgroup for each list of ranks, and return the one that this rank belongs to."""
 
     def reduce_scatter(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
-        """Combine the tensors and return this process's part of the first dimension, as `tensor_split` cuts."""
+        """Reduce the ranks' tensors, and return this rank's shard of the first dimension, as by `tensor_split`."""
         return self.all_reduce(tensor.clone(), op).tensor_split(self.size)[self.rank]
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
-        """The value of rank `source`."""
+        """Return the value of rank `source`."""
         return self.all_gather_object(value)[source]
 
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
-        """Add up plain numbers, place by place, without waiting for the device."""
+        """Sum the ranks' Python numbers element by element, without waiting for the device."""
         return [sum(column) for column in zip(*self.all_gather_object(list(numbers)), strict=True)]
 
     def __deepcopy__(self, memo: object) -> Collectives:
-        """A copy of a model still talks to the same processes."""
+        """Return the same object, so that a copy of a model communicates with the same ranks."""
         return self
 
     def data_parallel(self, model: torch.nn.Module, options: DataParallelOptions) -> DataParallel | None:
-        """Wrap a model to average its gradients during backward. With `None` the core does so afterwards."""
+        """Wrap a model to average its gradients during backward. Given `None`, the core does so afterwards."""
         return None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Groups:
-    """The processes as a grid of `data.size` rows, each of `tensor.size` neighbouring ranks."""
+    """This rank's groups in a mesh of `data.size` by `tensor.size`. Tensor-parallel ranks are neighbours."""
 
     world: Collectives
-    #: The processes that hold the same part of the model and see different rows.
+    #: The ranks that hold the same tensor-parallel shard and see different examples.
     data: Collectives
-    #: The processes that see the same rows and hold different parts of the model.
+    #: The ranks that see the same examples and hold different shards of the model.
     tensor: Collectives

@@ -1,4 +1,4 @@
-"""The one object that each factory receives."""
+"""The contexts that factories receive as their only argument."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendContext:
-    """For creating a backend."""
+    """The argument of a backend's factory."""
 
     spec: BackendSpec
     #: An instance of `spec.options`, filled from the user's `backend_options`.
@@ -29,7 +29,7 @@ class BackendContext:
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """For creating a precision or collectives."""
+    """The argument of a factory for a precision or for collectives."""
 
     backend: Backend
     request: Request
@@ -39,14 +39,14 @@ class Context:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardingContext(Context):
-    """For creating the parts that shard, once the processes can communicate."""
+    """The argument of a factory for model parallel or ZeRO-1, which runs once the ranks can communicate."""
 
     groups: Groups
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedupContext(Context):
-    """For creating a speed-up."""
+    """The argument of a speed-up's factory."""
 
     model: torch.nn.Module
     training: bool

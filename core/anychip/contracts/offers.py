@@ -1,4 +1,4 @@
-"""What hooks return. An offer is cheap: only the chosen one's `create` is called."""
+"""The offers that hooks return. An offer is cheap: only the chosen one's `create` is called."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ Support = Literal["native", "emulated", "unsupported"]
 @dataclass(frozen=True, kw_only=True)
 class Offer:
     name: str
-    #: Decides between offers of the same thing.
+    #: Among offers of the same thing, the highest wins.
     priority: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrecisionOffer(Offer):
     support: Support
-    #: Why it has that support, such as the instruction that the chip lacks.
+    #: Why the backend has that level of support, such as an instruction that the chip lacks.
     reason: str
     create: Callable[[Context], Precision]
     #: `precision="auto"` takes the native offer of highest rank above 0, else fp32. bf16 has 20, fp16 has 10.
@@ -32,9 +32,9 @@ class PrecisionOffer(Offer):
 
 @dataclass(frozen=True, kw_only=True)
 class CollectivesOffer(Offer):
-    """`name` is the transport, as `ddp_backend` would name it."""
+    """Offers communication over the transport `name`, spelt as in `ddp_backend`."""
 
-    #: Returns the collectives of all processes, adopting a process group that already exists.
+    #: Returns the collectives of all ranks, adopting the process group if one already exists.
     create: Callable[[Context], Collectives]
 
 
@@ -54,11 +54,11 @@ class Zero1Offer(Offer):
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedupOffer(Offer):
-    """Where two of different names would do the same work, the one of higher priority does it."""
+    """Offers a speed-up. If two speed-ups would do the same work, the one of higher priority does it."""
 
-    #: What it does, for the plan.
+    #: What the speed-up does, as the plan shows it.
     reason: str
-    #: Use it unasked, which is for a gain that has been measured on this backend.
+    #: Use it when `speedups` is unset. Set this only for a gain that was measured on this backend.
     default: bool = False
     #: Called for each training and evaluation. Returns the speed-up, or why it does not suit the model.
     create: Callable[[SpeedupContext], Speedup | str]

@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """`Runtime`'s keywords, after the arguments, the environment and the defaults have filled them in."""
+    """`Runtime`'s keywords, resolved from the arguments, the environment and the defaults."""
 
     backend: str | None = None
     precision: str = "fp32"
@@ -18,17 +18,17 @@ class Request:
     verify: bool | str = "auto"
     speedups: bool | tuple[str, ...] | None = None
     backend_options: Mapping[str, Any] = field(default_factory=dict)
-    #: The type of torch device that the arguments insist on, which selects the backend.
+    #: The torch device type that the arguments require, which selects the backend.
     device_type: str | None = None
     #: The process-group backend that the arguments name, such as "gloo".
     transport: str | None = None
-    #: How long a collective waits for the other processes.
+    #: How long a collective waits for the other ranks.
     timeout_seconds: int = 1800
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataParallelOptions:
-    """The user's tuning of data parallel. `None` leaves the choice to the implementation."""
+    """The user's DDP settings. `None` leaves the choice to the implementation."""
 
     find_unused_parameters: bool | None = None
     bucket_megabytes: int | None = None
@@ -38,7 +38,7 @@ class DataParallelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Processes:
-    """This process's place among those that the launcher started."""
+    """This process's rank and the world size, over all machines and on this one, as the launcher set them."""
 
     rank: int = 0
     size: int = 1
@@ -55,5 +55,5 @@ class ArgumentSpec:
     meaning: Callable[[Any], Mapping[str, Any]]
     #: The type of its value, for the command line.
     type: type = bool
-    #: What becomes of it, for the plan, where that is not a plain request.
+    #: What the plan says about the argument, if it does not simply become a field of `Request`.
     note: str = ""

@@ -1,4 +1,4 @@
-"""Spreading a model, or its optimizer's state, over processes."""
+"""The contracts for sharding a model, or its optimizer's state, across ranks."""
 
 from __future__ import annotations
 
@@ -10,51 +10,51 @@ if TYPE_CHECKING:
 
 
 class ModelParallel:
-    """One model's sharding. The base class leaves the model whole.
+    """Shards one model. The base class leaves it unsharded.
 
     `name` is a parameter's name, which sharding must not change. `tensor` is that parameter or anything shaped
     like it: its gradient, or a moment of the optimizer.
     """
 
-    #: Backward already averages gradients over the data-parallel processes.
+    #: The backward pass already averages gradients over the data-parallel ranks.
     averages_gradients: bool = False
 
     def shard(self, model: torch.nn.Module) -> None:
-        """Shard the model in place and put it on the device. Every process starts with the same weights."""
+        """Shard the model in place and put it on the device. Every rank starts with the same weights."""
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This process's part, as a plain tensor that shares its memory."""
+        """Return this rank's shard, as a plain tensor that shares memory with `tensor`."""
         return tensor
 
     def shard_count(self, tensor: torch.Tensor) -> int:
-        """Into how many different parts a parameter is cut."""
+        """Return how many distinct shards a parameter has."""
         return 1
 
     def gather(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor as the unsharded model would hold it. Called by every process that has a part."""
+        """Return the full tensor, as the unsharded model would hold it. Called by every rank that has a shard."""
         return tensor
 
     def scatter(self, name: str, whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-        """The inverse of `gather`, without communication: `whole`, sharded as `parameter` is."""
+        """Shard the full tensor `whole` as `parameter` is sharded. This inverts `gather`, without communication."""
         return whole
 
     def finish_gradients(self, model: torch.nn.Module) -> None:
-        """Complete the gradients, once for each optimizer step, after its last backward pass."""
+        """Do any reduction that the gradients still need. Called after each step's last backward pass."""
 
     def release(self, model: torch.nn.Module) -> None:
-        """Give up what a forward pass gathered, when no backward pass will follow."""
+        """Free the weights that a forward pass gathered. Called when no backward pass will follow."""
 
 
 class Zero1:
-    """One optimizer's sharding. The base class keeps all its state in every process."""
+    """Shards one optimizer's state. The base class keeps the full state on every rank."""
 
     def shard(self, optimizer: torch.optim.Optimizer, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Decide which process holds which state. `local` gives this process's part of a parameter."""
+        """Decide which rank holds which state. `local` returns this rank's shard of a parameter."""
 
     def holder(self, parameter: torch.Tensor) -> int | None:
         """The data-parallel rank that holds a parameter's state, or `None` if all do."""
         return None
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Update every parameter in every process, from gradients that are already averaged and clipped."""
+        """Update every parameter on every rank, from gradients that are already averaged and clipped."""
         optimizer.step()

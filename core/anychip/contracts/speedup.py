@@ -1,4 +1,4 @@
-"""A faster way to compute a pass, with the same gradient."""
+"""The contract for speed-ups: faster ways to compute a pass, with the same gradient."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -6,23 +6,25 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    #: The batch's padding is like that on which the speed-up was tried, so padded positions need not be computed.
+    """Tells a speed-up what it may do in one forward and backward pass."""
+
+    #: The batch is padded like the one that the speed-up was probed on, so padded positions need not be computed.
     may_skip_padding: bool
-    #: A comparison on a few short rows: take every short cut, whether or not it pays at this size.
+    #: This pass is the probe, on a few short examples. Apply every optimization, even if it does not pay at this size.
     trial: bool = False
 
 
 class Speedup:
-    """One model's speed-up. The core uses it only after it has given the same result on a few rows."""
+    """Speeds up one model. The core uses it only after a probe on a few examples has matched the plain result."""
 
     def for_run(self) -> AbstractContextManager[object]:
-        """The context of a whole training or evaluation, for process-wide settings."""
+        """Return the context of a complete training or evaluation, for process-wide settings."""
         return nullcontext()
 
     def for_pass(self, how: Pass) -> AbstractContextManager[object]:
-        """The context of one forward and backward pass. Outside it the model must be as it was."""
+        """Return the context of one forward and backward pass. Leaving it must restore the model."""
         return nullcontext()
 
     def idle(self) -> str | None:
-        """Why it had nothing to do in the latest pass, which then proves nothing about it."""
+        """Say why the speed-up did nothing in the latest pass, or return `None`. An idle probe proves nothing."""
         return None

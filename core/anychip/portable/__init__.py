@@ -1,4 +1,4 @@
-"""Parts that work on any eager torch device, ready for a plugin to offer.
+"""Implementations of the contracts that work on any eager torch device, ready for a plugin to offer.
 
 Importing this loads no torch: each offer imports its implementation when it is chosen.
 """
@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from importlib import import_module
 from typing import Literal
 
+from anychip.attributes import replaced
 from anychip.contracts import (
     Collectives,
     CollectivesOffer,
@@ -37,7 +38,7 @@ __all__ = [
 
 
 def autocast_offer(name: Literal["bf16", "fp16"], support: Support, reason: str) -> PrecisionOffer:
-    """Mixed precision through `torch.autocast`, with loss scaling for fp16."""
+    """Offer mixed precision through `torch.autocast`, with loss scaling for fp16."""
 
     def create(context: Context) -> Precision:
         from anychip.portable.autocast import Autocast
@@ -49,9 +50,10 @@ def autocast_offer(name: Literal["bf16", "fp16"], support: Support, reason: str)
 
 
 def collectives_offer(transport: str, *, bind_device: bool = False, exact_integers: bool = True) -> CollectivesOffer:
-    """Collectives and DDP through the `torch.distributed` backend named `transport`.
+    """Offer collectives and DDP through the `torch.distributed` backend named `transport`.
 
-    `bind_device` connects at once, so that faults show early. Without `exact_integers`, integers go by the host.
+    `bind_device` binds the process group to the device and connects at once, so that faults show early.
+    `exact_integers=False` sends integer tensors through the host, for a transport that reduces them as floats.
     """
 
     def create(context: Context) -> Collectives:
@@ -63,7 +65,7 @@ def collectives_offer(transport: str, *, bind_device: bool = False, exact_intege
 
 
 def host_collectives_offer() -> CollectivesOffer:
-    """Collectives for a device that has none: tensors are copied to the host and sent over gloo."""
+    """Offer collectives for a device that has none: tensors are copied to the host and sent over gloo."""
 
     def create(context: Context) -> Collectives:
         from anychip.portable.host_collectives import HostCollectives
@@ -74,7 +76,7 @@ def host_collectives_offer() -> CollectivesOffer:
 
 
 def model_parallel_offer() -> ModelParallelOffer:
-    """Tensor parallel on DTensor and full sharding on FSDP2. Needs `collectives_offer`."""
+    """Offer tensor parallel on DTensor and full sharding on FSDP2. Needs `collectives_offer`."""
 
     def create(context: ShardingContext) -> ModelParallel:
         from anychip.portable.model_parallel import DTensorModelParallel
@@ -85,7 +87,7 @@ def model_parallel_offer() -> ModelParallelOffer:
 
 
 def tensor_parallel_offer() -> ModelParallelOffer:
-    """Tensor parallel on plain tensors and any collectives, for a device on which DTensor does not work."""
+    """Offer tensor parallel on plain tensors and any collectives, for a device on which DTensor does not work."""
 
     def create(context: ShardingContext) -> ModelParallel:
         from anychip.portable.sliced import SlicedModelParallel
@@ -96,19 +98,20 @@ def tensor_parallel_offer() -> ModelParallelOffer:
 
 
 def plain_attention() -> AbstractContextManager[object]:
-    """A context in which attention is computed from matrix products, for a device whose fused kernel has faults."""
-    from anychip.portable.attention import replacing_fused_attention
+    """Return a context that computes attention from matrix products, for a device whose fused kernel has faults."""
+    from anychip.portable.attention import attend
 
-    return replacing_fused_attention()
+    return replaced(import_module("torch.nn.functional"), scaled_dot_product_attention=attend)
 
 
 def speedup_offers(
     *, default: bool = False, tokens_per_group: int = 4096, logits_at_once: int = 2**27, fused_dropout: bool = True
 ) -> list[SpeedupOffer]:
-    """Speed-ups for a device that takes any shape without compiling. The defaults suit a GPU.
+    """Offer the speed-ups for a device that takes any shape without compiling. The defaults suit a GPU.
 
     `tokens_per_group` is how many tokens the device computes in the time that one more pass costs it.
-    `fused_dropout` says that its attention kernel is fast with dropout too.
+    `logits_at_once` is how many logits `labelled_head` may hold at a time.
+    `fused_dropout` says that the device's attention kernel is fast with dropout too.
     """
 
     def offer(name: str, priority: int, reason: str, *settings: object) -> SpeedupOffer:
@@ -123,14 +126,14 @@ def speedup_offers(
     scores_per_group = 32 * tokens_per_group
     return [
         offer("packing", 1, "the layers see only real tokens", scores_per_group, fused_dropout),
-        offer("length_groups", 0, "rows of like length run together, trimmed", tokens_per_group),
+        offer("length_groups", 0, "examples of similar length run together, trimmed", tokens_per_group),
         offer("labelled_head", 0, "the head and the loss run only where there is a label", logits_at_once),
         offer("fused_gelu", 0, "the activation is one operation"),
     ]
 
 
 def zero_1_offer() -> Zero1Offer:
-    """Optimizer-state sharding by whole parameters, over any collectives."""
+    """Offer ZeRO-1 over any collectives. One rank holds the complete state of each parameter."""
 
     def create(context: ShardingContext) -> Zero1:
         from anychip.portable.zero_1 import PartitionedOptimizer

@@ -1,8 +1,5 @@
 """Attention from plain operations, in place of a device's fused kernel."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch.nn import functional
 
@@ -17,7 +14,7 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    """What `scaled_dot_product_attention` computes. A row that may attend to nothing gives zeros."""
+    """Compute what `scaled_dot_product_attention` does. A query whose keys are all masked gives zeros."""
     if enable_gqa:
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-2, -1)).float()
@@ -25,16 +22,6 @@ def attend(
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
     if attn_mask is not None:
         scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
-    blind = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    all_masked = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(all_masked, 0).softmax(-1).masked_fill(all_masked, 0)
     return functional.dropout(weights, dropout_p).to(value.dtype) @ value
-
-
-@contextmanager
-def replacing_fused_attention() -> Iterator[None]:
-    fused = functional.scaled_dot_product_attention
-    functional.scaled_dot_product_attention = attend
-    try:
-        yield
-    finally:
-        functional.scaled_dot_product_attention = fused

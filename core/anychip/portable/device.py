@@ -7,9 +7,9 @@ from anychip.contracts import Backend
 
 
 class DeviceModuleBackend(Backend):
-    """Takes the generator's state from the module that torch has for the device's type."""
+    """Handles the random state and the allocator's cache through torch's module for the device type."""
 
-    #: Parts of the messages with which the device says that it is full.
+    #: Substrings that identify the device's out-of-memory errors.
     out_of_memory_texts: tuple[str, ...] = ()
 
     @property

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -17,24 +16,28 @@ from anychip.errors import SettingError
 
 
 class FullShard:
-    """FSDP2 takes it that every process uses the same weights, and mixes up gradients if not. This makes it so."""
+    """Applies FSDP2 to a model, and handles parameters that only some ranks use.
+
+    FSDP2 mixes up gradients unless all ranks have them for the same parameters. So an unused parameter gets a zero
+    gradient during backward, which is dropped afterwards if no rank used the parameter.
+    """
 
     def __init__(self, model: nn.Module, mesh: DeviceMesh, group: Collectives) -> None:
         self._group = group
         self._used: set[str] = set()
-        self._watched: set[torch.Tensor] = set()
+        self._hooked: set[torch.Tensor] = set()
         self._calls: list[int] = []
         self._gathered: dict[int, list[torch.Tensor]] = {}
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        # A weight that is shared with the outside stays with the root, which keeps it one weight.
+        # A block with a tied weight stays in the root unit, which keeps the weight tied.
         self.blocks = [block for block in _blocks(model) if all(uses[weight] == 1 for weight in block.parameters())]
-        left = {weight: name for name, weight in model.named_parameters()}
+        unassigned = {weight: name for name, weight in model.named_parameters()}
         units = [
-            (unit, {left.pop(weight): weight for weight in unit.parameters() if weight in left})
+            (unit, {unassigned.pop(weight): weight for weight in unit.parameters() if weight in unassigned})
             for unit in (*self.blocks, model)
         ]
         for _, weights in units:
-            _check(weights)
+            _require_shardable(weights)
         for number, (unit, weights) in enumerate(units):
             original = type(unit)
             fully_shard(unit, mesh=mesh, reshard_after_forward=True)
@@ -52,14 +55,14 @@ class FullShard:
         weights = {name: weight for name in names if (weight := model.get_parameter(name)).requires_grad}
         self._gathered[number] = list(weights.values())
         for name, weight in weights.items():
-            if weight not in self._watched:
-                self._watched.add(weight)
+            if weight not in self._hooked:
+                self._hooked.add(weight)
                 weight.register_hook(partial(self._note_use, name))
 
     def _note_use(self, name: str, gradient: torch.Tensor) -> None:
         self._used.add(name)
 
-    def _after_forward(self, number: int, unit: nn.Module, inputs: object, output: Any) -> None:
+    def _after_forward(self, number: int, unit: nn.Module, inputs: object, output: object) -> None:
         def give_all_a_gradient(_: object) -> None:
             for weight in self._gathered[number]:
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
@@ -68,11 +71,12 @@ class FullShard:
             register_multi_grad_hook(outputs, give_all_a_gradient, mode="any")
 
     def finish_gradients(self, model: nn.Module) -> None:
+        """Refuse a step in which the ranks ran different blocks, and drop the gradients that no rank computed."""
         reports = self._group.all_gather_object((self._calls, self._used))
         self._calls, self._used = [], set()
         if any(calls != reports[0][0] for calls, _ in reports):
             raise SettingError(
-                "The processes ran different blocks of the model, as layer drop or a head for each task does, and "
+                "The ranks ran different blocks of the model, as layer drop or a head for each task does, and "
                 "fully_shard needs them to run the same. No weight has changed in this step. Use zero_1=True."
             )
         for name, weight in model.named_parameters():
@@ -80,7 +84,7 @@ class FullShard:
                 weight.grad = None
 
 
-def _check(weights: dict[str, nn.Parameter]) -> None:
+def _require_shardable(weights: dict[str, nn.Parameter]) -> None:
     trained = {weight.dtype: name for name, weight in weights.items() if weight.requires_grad}
     if len(trained) > 1:
         examples = " and ".join(f"{name!r} in {dtype}" for dtype, name in trained.items())
@@ -88,12 +92,12 @@ def _check(weights: dict[str, nn.Parameter]) -> None:
     for name, weight in weights.items():
         if weight.ndim == 0:
             raise SettingError(
-                f"fully_shard cannot cut the scalar {name!r}. Give it the shape (1,), or use zero_1=True."
+                f"fully_shard cannot shard the scalar {name!r}. Give it the shape (1,), or use zero_1=True."
             )
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists of modules, which in a transformer are its layers."""
+    """Yield the members of the outermost lists of modules, which in a transformer are its layers."""
     for child in module.children():
         is_block = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
         if is_block and next(child.parameters(), None) is not None:

@@ -1,13 +1,10 @@
 """Collectives for a device that has none: each tensor is copied to the host, sent from there and copied back."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import torch
 
-from anychip.contracts import Collectives, Reduction
-
-T = TypeVar("T")
+from anychip.contracts.collectives import Collectives, Reduction, T
 
 
 class HostCollectives(Collectives):

@@ -11,13 +11,13 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from anychip.contracts import ShardingContext
-from anychip.portable import full_shard
+from anychip.portable.full_shard import FullShard, reshard
 from anychip.portable.tensor_parallel import TensorParallel
 
 
 @cache
 def _mesh(world: object, device_type: str, data_size: int, tensor_size: int) -> DeviceMesh:
-    """Cached for each process group, since a mesh's own groups are never freed."""
+    """Build the device mesh, once for each `world` and shape, since a mesh's process groups are never freed."""
     return init_device_mesh(device_type, (data_size, tensor_size), mesh_dim_names=("data", "tensor"))
 
 
@@ -33,21 +33,20 @@ class DTensorModelParallel(TensorParallel):
         self.averages_gradients = context.request.fully_shard and context.groups.data.size > 1
 
     def shard(self, model: nn.Module) -> None:
-        context, groups = self._context, self._context.groups
-        mesh = _mesh(dist.group.WORLD, context.backend.device.type, groups.data.size, groups.tensor.size)
+        backend, groups = self._backend, self._groups
+        mesh = _mesh(dist.group.WORLD, backend.device.type, groups.data.size, groups.tensor.size)
 
-        def cut(path: str, style: str) -> None:
+        def shard_layer(path: str, style: str) -> None:
             parallelize_module(model.get_submodule(path), mesh["tensor"], _torch_style(style), src_data_rank=None)
 
         if groups.tensor.size > 1:
-            self._cut_layers(model, cut)
+            self._shard_layers(model, shard_layer)
         if self.averages_gradients:
-            self._full_shard = full_shard.FullShard(model, mesh["data"], groups.data)
-            context.plan.record(
-                "sharded blocks", len(self._full_shard.blocks), "each is gathered on its own; the rest as one"
-            )
+            self._full_shard = FullShard(model, mesh["data"], groups.data)
+            blocks = self._full_shard.blocks
+            self._plan.record("sharded blocks", len(blocks), "each is gathered on its own; the rest as one")
         else:
-            context.backend.place(model)
+            backend.place(model)
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
@@ -66,10 +65,9 @@ class DTensorModelParallel(TensorParallel):
     def scatter(self, name: str, whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         if not isinstance(parameter, DTensor):
             return whole
-        if isinstance(whole, DTensor):  # PEFT cuts what it loads, without knowing of the rearrangement.
-            whole = whole.full_tensor()
-        whole = self._arranged(name, whole)
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        # PEFT shards what it loads, without knowing of the rearrangement.
+        full = self._arranged(name, whole.full_tensor() if isinstance(whole, DTensor) else whole)
+        return distribute_tensor(full, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
     def finish_gradients(self, model: nn.Module) -> None:
         if self.averages_gradients:
@@ -77,4 +75,4 @@ class DTensorModelParallel(TensorParallel):
         super().finish_gradients(model)
 
     def release(self, model: nn.Module) -> None:
-        full_shard.reshard(model)
+        reshard(model)

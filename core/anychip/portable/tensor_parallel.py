@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,25 +11,25 @@ from anychip.errors import SettingError
 from anychip.portable.buckets import in_buckets
 from anychip.portable.tensor_plans import LINEAR_STYLES, SUMMED, resolve, unwrap_adapter
 
-_LEAVE_CUT = ("colwise", "colwise_qkv")
-# What attention modules use to reshape their projections, which must count this process's heads only.
+_LEAVE_OUTPUT_SHARDED = ("colwise", "colwise_qkv")
+# Attention modules reshape their projections by these, so they must count this rank's heads only.
 _HEAD_ATTRIBUTES = ("num_attention_heads", "num_heads", "num_key_value_heads", "all_head_size", "split_size")
 
 
 @dataclass(frozen=True)
 class Rearrangement:
-    """How a weight was changed so that plain slicing cuts it rightly. It is undone in everything saved."""
+    """A reordering of a weight that lets plain slicing shard it correctly. It is undone in everything saved."""
 
     transposed: bool
-    #: For a fused projection, the number of processes: [q | k | v] becomes [q0 k0 v0 | q1 k1 v1 | ...].
+    #: For a fused projection, the number of ranks: [q | k | v] becomes [q0 k0 v0 | q1 k1 v1 | ...].
     interleaved: int
 
-    def apply(self, whole: torch.Tensor) -> torch.Tensor:
-        return _swap_blocks(whole.t() if self.transposed else whole, 3, self.interleaved).contiguous()
+    def apply(self, full: torch.Tensor) -> torch.Tensor:
+        return _swap_blocks(full.t() if self.transposed else full, 3, self.interleaved).contiguous()
 
     def undo(self, tensor: torch.Tensor) -> torch.Tensor:
-        whole = _swap_blocks(tensor, self.interleaved, 3)
-        return (whole.t() if self.transposed else whole).contiguous()
+        full = _swap_blocks(tensor, self.interleaved, 3)
+        return (full.t() if self.transposed else full).contiguous()
 
 
 def _swap_blocks(tensor: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
@@ -40,40 +39,40 @@ def _swap_blocks(tensor: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
 
 
 class TensorParallel(ModelParallel):
-    """What the two ways to cut layers have in common."""
+    """The base of tensor parallel on DTensor and on plain tensors: applies the plan, and completes the gradients."""
 
     def __init__(self, context: ShardingContext) -> None:
-        self._context = context
-        self._group = context.groups.tensor
+        self._backend, self._request, self._plan = context.backend, context.request, context.plan
+        self._groups, self._group = context.groups, context.groups.tensor
         self._rearranged: dict[str, Rearrangement] = {}
-        self._summed: tuple[str, ...] = ()
-        self._cut: tuple[str, ...] = ()
+        self._summed_prefixes: tuple[str, ...] = ()
+        self._sharded_prefixes: tuple[str, ...] = ()
         self._gradients_compared = False
 
-    def _cut_layers(self, model: nn.Module, cut: Callable[[str, str], object]) -> None:
-        """`cut` is given the name and the style of each layer, which by then is a plain `Linear`."""
+    def _shard_layers(self, model: nn.Module, shard_layer: Callable[[str, str], object]) -> None:
+        """Turn each layer of the plan into a plain `Linear`, then call `shard_layer` with its name and style."""
         size = self._group.size
-        plan = resolve(model, self._context.request.tensor_parallel_plan, size)
+        plan = resolve(model, self._request.tensor_parallel_plan, size)
         linear = {name: style for name, style in plan.styles.items() if style in LINEAR_STYLES}
-        layers = {path: style for name, style in linear.items() for path in _layers_to_cut(model, name, style)}
+        layers = {path: style for name, style in linear.items() for path in _layers_to_shard(model, name, style)}
         for path, style in layers.items():
             trainable = {name: p.requires_grad for name, p in model.get_submodule(path).named_parameters()}
             self._rearranged.update(_rearrange(model, path, size if style == "colwise_qkv" else 1))
-            cut(path, style)
+            shard_layer(path, style)
             for name, parameter in model.get_submodule(path).named_parameters():
                 parameter.requires_grad_(trainable[name])
-        for parent in {name.rpartition(".")[0] for name, style in linear.items() if style in _LEAVE_CUT}:
+        for parent in {name.rpartition(".")[0] for name, style in linear.items() if style in _LEAVE_OUTPUT_SHARDED}:
             _count_own_heads(model.get_submodule(parent), size)
-        self._cut = tuple(f"{path}." for path in layers)
-        self._summed = tuple(f"{name}." for name in plan.styles if name not in linear)
-        whole = f"; left whole (tied, or not supported): {', '.join(plan.left_whole)}" if plan.left_whole else ""
-        self._context.plan.record("layers cut", len(linear), f"by {plan.source}{whole}")
+        self._sharded_prefixes = tuple(f"{path}." for path in layers)
+        self._summed_prefixes = tuple(f"{name}." for name in plan.styles if name not in linear)
+        rest = f"; left unsharded (tied, or not supported): {', '.join(plan.unsharded)}" if plan.unsharded else ""
+        self._plan.record("layers cut", len(linear), f"by {plan.source}{rest}")
 
-    def _arranged(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        return self._rearranged[name].apply(whole) if name in self._rearranged else whole
+    def _arranged(self, name: str, full: torch.Tensor) -> torch.Tensor:
+        return self._rearranged[name].apply(full) if name in self._rearranged else full
 
-    def _as_saved(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        return self._rearranged[name].undo(whole) if name in self._rearranged else whole
+    def _as_saved(self, name: str, full: torch.Tensor) -> torch.Tensor:
+        return self._rearranged[name].undo(full) if name in self._rearranged else full
 
     def finish_gradients(self, model: nn.Module) -> None:
         if self._group.size == 1:
@@ -81,25 +80,25 @@ class TensorParallel(ModelParallel):
         gradients = {
             name: self.local(weight.grad)
             for name, weight in model.named_parameters()
-            if weight.grad is not None and not name.startswith(self._cut)
+            if weight.grad is not None and not name.startswith(self._sharded_prefixes)
         }
-        partial = [gradient for name, gradient in gradients.items() if name.startswith(self._summed)]
+        partial = [gradient for name, gradient in gradients.items() if name.startswith(self._summed_prefixes)]
         in_buckets(partial, self._group.all_reduce)
-        if not self._gradients_compared and self._context.backend.capabilities.real_results:
+        if not self._gradients_compared and self._backend.capabilities.real_results:
             self._gradients_compared = True
             self._compare_replicas(gradients)
 
     def _compare_replicas(self, gradients: dict[str, torch.Tensor]) -> None:
-        """A plan that misses a weight inside a cut block would otherwise train on part of its gradient."""
+        """Refuse a plan that misses a weight inside a sharded block, which would train on part of its gradient."""
         own = [gradient.float().norm() for gradient in gradients.values()]
         norms = torch.stack(own).cpu() if own else torch.zeros(0)
         everyone = torch.stack(self._group.all_gather_object(norms))
         differs = everyone.amax(0) - everyone.amin(0) > 1e-2 * everyone.amax(0) + 1e-6 * norms.norm()
         found = [name for name, wrong in zip(gradients, differs, strict=True) if wrong]
-        if names := sorted(set().union(*self._context.groups.world.all_gather_object(found))):
+        if names := sorted(set().union(*self._groups.world.all_gather_object(found))):
             raise SettingError(
-                f"Under this tensor-parallel plan, the processes disagree on the gradient of {names[0]!r}, which "
-                f"each holds whole. If it acts on cut activations, give its module the style {SUMMED!r} in "
+                f"Under this tensor-parallel plan, the ranks disagree on the gradient of {names[0]!r}, which "
+                f"each holds unsharded. If it acts on sharded activations, give its module the style {SUMMED!r} in "
                 "tensor_parallel_plan."
             )
 
@@ -111,9 +110,9 @@ def _count_own_heads(module: nn.Module, size: int) -> None:
             setattr(module, attribute, count // size)
 
 
-def _layers_to_cut(model: nn.Module, name: str, style: str) -> list[str]:
-    """A layer itself or, under LoRA, its base and the half of each adapter that touches the cut side."""
-    module: Any = model.get_submodule(name)
+def _layers_to_shard(model: nn.Module, name: str, style: str) -> list[str]:
+    """Name the layer itself or, under LoRA, its base and the half of each adapter that is on the sharded side."""
+    module = model.get_submodule(name)
     if unwrap_adapter(module) is module:
         return [name]
     if not hasattr(module, "lora_A") or any(getattr(module, "lora_variant", {}).values()):

@@ -1,4 +1,4 @@
-"""Works out which layers tensor parallel cuts, and how, from a model's plan. It changes nothing."""
+"""Works out which layers tensor parallel shards, and in which style, without changing the model."""
 
 import re
 from collections import Counter
@@ -9,9 +9,9 @@ from torch import nn
 
 from anychip.errors import SettingError, suggestion
 
-#: A column-wise layer leaves its output cut for the row-wise layer that follows; the longer styles stand alone.
+#: A column-wise layer leaves its output sharded for the row-wise layer that follows; the longer styles stand alone.
 LINEAR_STYLES = ("colwise", "colwise_qkv", "colwise_gather_output", "rowwise", "rowwise_split_input")
-#: For a weight that every process holds whole but applies to its own heads only.
+#: The style of a weight that every rank holds in full but applies to its own heads only.
 SUMMED = "replicated_with_grad_allreduce"
 
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
@@ -42,10 +42,11 @@ class TensorPlan:
     styles: dict[str, str]
     source: str
     #: Rules of the model's own plan that are not applied.
-    left_whole: list[str]
+    unsharded: list[str]
 
 
 def resolve(model: nn.Module, given: Mapping[str, str] | None, size: int) -> TensorPlan:
+    """Choose the user's plan, else anychip's for the family, else the model's own, and check that `size` fits it."""
     if given is not None:
         plan = TensorPlan(_given_styles(model, given), "tensor_parallel_plan", [])
     elif (family := getattr(getattr(model, "config", None), "model_type", None)) in _FAMILIES:
@@ -54,7 +55,7 @@ def resolve(model: nn.Module, given: Mapping[str, str] | None, size: int) -> Ten
         plan = _declared_plan(model)
     if not any(style in LINEAR_STYLES for style in plan.styles.values()):
         raise SettingError(
-            f"tensor_parallel_size={size} needs a plan of which layers to cut, and {type(model).__name__} has "
+            f"tensor_parallel_size={size} needs a plan of which layers to shard, and {type(model).__name__} has "
             "none that can be applied. Pass tensor_parallel_plan={'layers.*.up': 'colwise', 'layers.*.down': "
             "'rowwise'}, or use fully_shard=True, which needs no plan."
         )
@@ -79,7 +80,7 @@ def features(module: nn.Module) -> tuple[int, int] | None:
 
 
 def _match(model: nn.Module, rules: Mapping[str, str], prefix: str = r"(.+\.)?") -> dict[str, str]:
-    """The style of each module or parameter whose name ends as a rule does; `*` stands for one part."""
+    """Map each module or parameter whose name ends with a rule to that rule's style. `*` matches one component."""
     names = [*dict(model.named_modules()), *dict(model.named_parameters())]
     styles = {}
     for rule, style in rules.items():
@@ -94,12 +95,12 @@ def _can_apply(model: nn.Module, name: str, style: str, tied: set[nn.Parameter])
     except AttributeError:
         return False
     if style == SUMMED:
-        return _is_for_any_head(module)
+        return _is_same_for_all_heads(module)
     return style in LINEAR_STYLES and features(module) is not None and tied.isdisjoint(module.parameters())
 
 
-def _is_for_any_head(module: nn.Module) -> bool:
-    """A norm with a row of weights for each head would have to be cut with the heads."""
+def _is_same_for_all_heads(module: nn.Module) -> bool:
+    """Whether all heads use the same weights. A norm with weights for each head would have to be sharded too."""
     return features(module) is not None or all(weight.ndim < 2 for weight in module.parameters())
 
 
@@ -122,14 +123,14 @@ def _given_styles(model: nn.Module, rules: Mapping[str, str]) -> dict[str, str]:
     for name, style in styles.items():
         if not _can_apply(model, name, style, tied):
             raise SettingError(
-                f"tensor_parallel_plan cuts {name!r}, which is tied to another weight or is not a linear layer. "
+                f"tensor_parallel_plan shards {name!r}, which is tied to another weight or is not a linear layer. "
                 "Leave it out of the plan."
             )
     return styles
 
 
 def _declared_plan(model: nn.Module) -> TensorPlan:
-    """The model's own plan, less each block that has a rule or a weight which cannot be handled."""
+    """Read the model's own plan, and leave out each block that has an unsupported rule or weight."""
     styles: dict[str, str] = {}
     for path, module in model.named_modules():
         if rules := vars(module).get("_tp_plan") or getattr(type(module), "_tp_plan", None):
@@ -141,19 +142,19 @@ def _declared_plan(model: nn.Module) -> TensorPlan:
     for block in {_block_of(name, styles) for name, style in styles.items() if style in _PARTNERS} - {None}:
         inside = {name: style for name, style in styles.items() if name.startswith(f"{block}.")}
         children = dict(model.get_submodule(str(block)).named_children())
-        shared = [name for name in _PER_HEAD_NORMS if name in children and _is_for_any_head(children[name])]
+        shared = [name for name in _PER_HEAD_NORMS if name in children and _is_same_for_all_heads(children[name])]
         norms = {f"{block}.{name}": SUMMED for name in shared}
-        # Any other weight may act on the cut activations, where each process would see part of its gradient.
+        # Any other weight may act on the sharded activations, where each rank would see part of its gradient.
         covered = tuple(f"{name}." for name in (*inside, *norms))
         weights = dict(model.get_submodule(str(block)).named_parameters(prefix=str(block)))
         if inside.keys() <= usable.keys() and all(name.startswith(covered) for name in weights):
             kept.update({**inside, **norms})
-    left_whole = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in styles.keys() - kept.keys()})
-    return TensorPlan(kept, "the model's own plan", left_whole)
+    unsharded = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in styles.keys() - kept.keys()})
+    return TensorPlan(kept, "the model's own plan", unsharded)
 
 
 def _block_of(name: str, styles: Mapping[str, str]) -> str | None:
-    """The smallest module that holds both this layer and its partner. Inside it, activations are cut."""
+    """Name the smallest module that holds both this layer and its partner. Inside it, activations are sharded."""
     partners = [other for other, style in styles.items() if style in _PARTNERS[styles[name]]]
     block = name
     while block := block.rpartition(".")[0]:

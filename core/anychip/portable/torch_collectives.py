@@ -1,29 +1,27 @@
 """Collectives and data parallel on torch.distributed, and the same calls for a single process."""
 
-from __future__ import annotations
-
 import atexit
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from anychip.contracts import Collectives, Context, DataParallel, DataParallelOptions, Reduction
+from anychip.contracts.collectives import T
 from anychip.errors import BackendError, SettingError, describe
-
-T = TypeVar("T")
 
 _HOST = torch.device("cpu")
 _HOST_TRANSPORT = "gloo"
 _OPERATIONS = {"sum": "SUM", "mean": "SUM", "max": "MAX", "min": "MIN"}
 
 
-def _check(op: str, tensor: torch.Tensor) -> None:
+def _check_reduction(op: str, tensor: torch.Tensor) -> None:
     if op not in _OPERATIONS:
         raise SettingError(f"Unknown reduction {op!r}. Use one of: {', '.join(_OPERATIONS)}.")
     if op == "mean" and not tensor.is_floating_point():
@@ -35,7 +33,7 @@ class SingleProcess(Collectives):
     size = 1
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
-        _check(op, tensor)
+        _check_reduction(op, tensor)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -47,9 +45,6 @@ class SingleProcess(Collectives):
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         return tensor
 
-    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
-        return list(numbers)
-
     def barrier(self) -> None:
         pass
 
@@ -58,9 +53,9 @@ class SingleProcess(Collectives):
 
 
 class TorchCollectives(Collectives):
-    """Objects, numbers and host tensors go over gloo, so that they never wait for the device."""
+    """Sends device tensors over `group`, and all else over the gloo group `host`, which never waits for the device."""
 
-    def __init__(self, group: Any, host: Any, timeout: timedelta, exact_integers: bool) -> None:
+    def __init__(self, group: ProcessGroup, host: ProcessGroup, timeout: timedelta, exact_integers: bool) -> None:
         self._group = group
         self._host = host
         self._timeout = timeout
@@ -68,15 +63,15 @@ class TorchCollectives(Collectives):
         self.rank = dist.get_rank(host)
         self.size = dist.get_world_size(host)
 
-    def _sendable(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """The tensor or a copy that a transport can take, and the group to send it in."""
+    def _sendable(self, tensor: torch.Tensor) -> tuple[torch.Tensor, ProcessGroup]:
+        """Return the tensor, or a copy that the transport accepts, and the group to send it in."""
         dense = tensor.detach() if self._exact_integers or tensor.is_floating_point() else tensor.cpu()
         if not dense.is_contiguous() or dense.storage_offset():
             dense = dense.clone(memory_format=torch.contiguous_format)
         return dense, self._host if dense.device == _HOST else self._group
 
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
-        _check(op, tensor)
+        _check_reduction(op, tensor)
         dense, group = self._sendable(tensor)
         dist.all_reduce(dense, getattr(dist.ReduceOp, _OPERATIONS[op]), group=group)
         # Not every transport can average.
@@ -129,13 +124,16 @@ def _copy_back(tensor: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
 
 
 @cache
-def _subgroup(world: Any, ranks: tuple[tuple[int, ...], ...], timeout: timedelta, transport: str | None) -> Any:
-    """Groups are never freed, so runtimes with the same layout share them."""
-    return dist.new_subgroups_by_enumeration(list(map(list, ranks)), timeout=timeout, backend=transport)[0]
+def _subgroup(
+    world: object, ranks: tuple[tuple[int, ...], ...], timeout: timedelta, transport: str | None
+) -> ProcessGroup:
+    """Create this rank's subgroup, once for each `world` and layout, since process groups are never freed."""
+    own, _ = dist.new_subgroups_by_enumeration(list(map(list, ranks)), timeout=timeout, backend=transport)
+    return cast(ProcessGroup, own)
 
 
 class _Ddp(DataParallel):
-    def __init__(self, model: torch.nn.Module, group: Any, options: DataParallelOptions) -> None:
+    def __init__(self, model: torch.nn.Module, group: ProcessGroup, options: DataParallelOptions) -> None:
         # Given only on request: newer releases of torch warn about this keyword.
         buffers: dict[str, Any] = {"broadcast_buffers": False} if options.broadcast_buffers is False else {}
         self._ddp = self.module = DistributedDataParallel(
@@ -155,6 +153,7 @@ class _Ddp(DataParallel):
 
 
 def join_processes(context: Context, transport: str, bind_device: bool, exact_integers: bool) -> TorchCollectives:
+    """Start or adopt the default process group, and add a gloo group for the host if it has none."""
     timeout = timedelta(seconds=context.request.timeout_seconds)
     processes = context.processes
     if dist.is_initialized():
@@ -167,12 +166,12 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
             )
         except (RuntimeError, ValueError) as error:
             raise BackendError(
-                f"Process {processes.rank} of {processes.size} could not reach the others ({describe(error)}). "
+                f"Rank {processes.rank} of {processes.size} could not reach the others ({describe(error)}). "
                 "Start the job with torchrun, or unset WORLD_SIZE to run alone."
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")
-    world = host = dist.group.WORLD
+    world = host = cast(ProcessGroup, dist.group.WORLD)
     if _HOST_TRANSPORT not in dist.get_backend():
         host = _subgroup(world, (tuple(range(processes.size)),), timeout, _HOST_TRANSPORT)
     return TorchCollectives(host if transport == _HOST_TRANSPORT else world, host, timeout, exact_integers)

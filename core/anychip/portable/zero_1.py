@@ -1,4 +1,4 @@
-"""ZeRO-1: each process updates its share of the parameters, and so holds only their state.
+"""ZeRO-1: each rank updates some of the parameters, holds only their state, and broadcasts their new values.
 
 torch's ZeroRedundancyOptimizer partitions in the same way, but builds an optimizer of its own and needs
 torch.distributed. This keeps the user's optimizer, so its groups, hooks and scheduler stay attached.
@@ -24,8 +24,9 @@ class PartitionedOptimizer(Zero1):
         self._assign(optimizer)
 
     def _assign(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-        """Largest first to the lightest process, which bounds a share by the mean plus one parameter."""
+        """Give each new trainable parameter to a rank, and return all the trainable parameters."""
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        # Largest first to the least loaded rank, which bounds a rank's load by the mean plus one parameter.
         for parameter in sorted((p for p in parameters if p not in self._holders), key=lambda p: -p.numel()):
             holder = self._holders[parameter] = self._loads.index(min(self._loads))
             self._loads[holder] += parameter.numel()
@@ -40,7 +41,7 @@ class PartitionedOptimizer(Zero1):
         # Assigning again takes in parameters that were unfrozen or added since.
         updated = [parameter for parameter in self._assign(optimizer) if parameter.grad is not None]
         rank = self._collectives.rank
-        # An optimizer passes over a parameter without a gradient, and makes no state for it.
+        # An optimizer skips a parameter without a gradient, and makes no state for it.
         hidden = [(parameter, parameter.grad) for parameter in updated if self._holders[parameter] != rank]
         for parameter, _ in hidden:
             parameter.grad = None
@@ -48,5 +49,5 @@ class PartitionedOptimizer(Zero1):
         for parameter, gradient in hidden:
             parameter.grad = gradient
         for holder in range(self._collectives.size):
-            share = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
-            in_buckets(share, partial(self._collectives.broadcast, source=holder))
+            held = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
+            in_buckets(held, partial(self._collectives.broadcast, source=holder))

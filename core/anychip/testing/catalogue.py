@@ -9,11 +9,11 @@ from anychip.errors import SettingError, suggestion
 @dataclass(frozen=True)
 class Check:
     name: str
-    #: The module in `checks` whose function of the same name runs it.
+    #: The module in `checks` that has a function of this name.
     module: str
-    #: It is skipped unless these have passed, so that one fault fails one check.
+    #: The check is skipped unless these have passed, so that one fault fails one check.
     needs: tuple[str, ...] = ()
-    #: It runs only for a backend that declares the capability.
+    #: The check runs only for a backend that declares the capability.
     optional: bool = False
 
     @property
@@ -41,7 +41,7 @@ CHECKS = {
         Check("training", "training", ("optimizer",)),
         Check("resume", "training", ("training", "random")),
         Check("resume-on-cpu", "training", ("training",)),
-        # The last in one process, since a device may not be the same afterwards.
+        # Last of the single-process checks, since it may leave the device unusable.
         Check("out-of-memory", "device_basics", ("placement",)),
         Check("collectives", "multi_rank", ("placement",), optional=True),
         Check("data-parallel", "multi_rank", ("collectives", "optimizer"), optional=True),
@@ -53,7 +53,7 @@ CHECKS = {
 
 
 def selected(names: Iterable[str] | None) -> list[Check]:
-    """The named checks with all that they need. `None` is every check."""
+    """Return the named checks and their prerequisites, in running order. `None` selects every check."""
     wanted = set(CHECKS if names is None else [names] if isinstance(names, str) else names)
     if unknown := sorted(wanted - CHECKS.keys()):
         raise SettingError(

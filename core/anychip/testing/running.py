@@ -14,6 +14,8 @@ TIMEOUT = 600.0
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """The outcome of one check."""
+
     check: str
     #: For a check that runs more than once, what this run was for, such as a precision's name.
     case: str = ""
@@ -27,14 +29,14 @@ def check_backend(
 ) -> list[Result]:
     """Run the kit on an installed backend, in processes of its own.
 
-    `only` names checks, which bring those that they need. `processes=1` skips the checks between processes, for a
+    `only` names the checks to run, with their prerequisites. `processes=1` skips the multi-rank checks, for a
     machine with one device. A check that takes longer than `timeout` seconds fails.
     """
     return [result for _, result in run_checks({backend: selected(only)}, processes, timeout)]
 
 
 def run_checks(work: Mapping[str, Sequence[Check]], processes: int, timeout: float) -> Iterator[tuple[str, Result]]:
-    """Each result as it arrives. Several backends share the launches, each of which imports torch."""
+    """Run each backend's checks and yield the results. Backends share the workers, since importing torch is slow."""
     if not isinstance(processes, int) or processes < 1 or (processes > 1 and processes % 2):
         raise SettingError(f"The kit cannot run in {processes!r} processes. Give 1, or an even number.")
     require_timeout(timeout)
@@ -60,12 +62,12 @@ def require_timeout(timeout: float) -> None:
 
 @dataclass
 class Run:
-    """What is known of one backend so far."""
+    """Runs one backend's checks, and skips those that it does not declare or whose prerequisites failed."""
 
     backend: str
     #: The cases of each optional check, as `start` found them.
     _declared: dict[str, list[str]] = field(default_factory=dict)
-    #: For each check that failed or could not run, the one to blame.
+    #: For each check that failed or could not run, the check whose failure caused that.
     _blocked_by: dict[str, str] = field(default_factory=dict)
 
     def results(self, checks: Iterable[Check], workers: Workers) -> Iterator[Result]:

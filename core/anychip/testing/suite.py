@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from anychip.errors import SettingError
 from anychip.testing.catalogue import CHECKS, selected
 from anychip.testing.running import TIMEOUT, Result, check_backend
 
+if TYPE_CHECKING:
+    from pytest import Metafunc
+
 
 class Conformance:
-    """Subclass this under a name that starts with `Test`, and set `backend`. Each check becomes a test."""
+    """Makes a pytest test of each check. Subclass it under a name that starts with `Test`, and set `backend`."""
 
     backend: ClassVar[str] = ""
     processes: ClassVar[int] = 2
@@ -19,7 +22,7 @@ class Conformance:
     #: Checks that are known to fail, each with its reason. One of them that passes fails the test.
     expected_failures: ClassVar[Mapping[str, str]] = {}
 
-    def pytest_generate_tests(self, metafunc: Any) -> None:
+    def pytest_generate_tests(self, metafunc: "Metafunc") -> None:
         if metafunc.function.__name__ != "test_conformance":
             return
         if not self.backend:
@@ -41,5 +44,5 @@ class Conformance:
 
 @cache
 def _results(backend: str, processes: int, timeout: float) -> list[Result]:
-    """All checks run at the first test, so that they share their launches."""
+    """Run all checks at the first test and cache the results, so that the checks share their workers."""
     return check_backend(backend, processes=processes, timeout=timeout)

@@ -1,4 +1,4 @@
-"""One process of `Workers`: answers each line of its input with one line of JSON."""
+"""The program that `Workers` starts: for each JSON request on stdin, it runs a check and prints a JSON reply."""
 
 import json
 import os
@@ -7,14 +7,13 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
 
 from anychip import discovery
 from anychip.errors import describe
 from anychip.testing.checks import Fault, Job, Skip
 
 
-def _answer(function: str, backend: str | None, case: str, folder: str) -> dict[str, Any]:
+def _answer(function: str, backend: str | None, case: str, folder: str) -> dict[str, object]:
     job = Job(backend, case, Path(folder))
     if backend is not None:
         os.environ["ANYCHIP_BACKEND"] = backend

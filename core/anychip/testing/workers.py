@@ -1,4 +1,4 @@
-"""The processes in which checks run, so that a backend that crashes or hangs fails only the check in hand."""
+"""The processes in which checks run, so that a backend that crashes or hangs fails only the current check."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import Empty, Queue
 from typing import IO, Any, Literal
 
-#: How long the other processes get, once one has failed and may have left them waiting.
+#: How long to wait for the other ranks after one has failed, which may have left them stuck in a collective.
 _GRACE_SECONDS = 15.0
 # `python -m` would let a file in the working folder take the place of an installed module.
 _RUN_WORKER = (
@@ -33,7 +33,7 @@ class Reply:
 
 
 class Workers:
-    """Started by the first question, and again by the next one after they were lost."""
+    """One worker process for each rank. `ask` starts them, and starts new ones after a crash or a hang."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self.size, self._timeout = size, timeout
@@ -48,26 +48,26 @@ class Workers:
         self._scratch.cleanup()
 
     def ask(self, function: str, backend: str | None, case: str = "") -> Reply:
-        """Run a function of `checks`, given as "module:name", in every process."""
+        """Run a function of `checks`, given as "module:name", on every rank, and return the first failure if any."""
         if not self._processes:
             self._start()
         folder = tempfile.mkdtemp(dir=self._scratch.name)
-        question = json.dumps({"function": function, "backend": backend, "case": case, "folder": folder})
+        request = json.dumps({"function": function, "backend": backend, "case": case, "folder": folder})
         for process in self._processes:
             with suppress(OSError):  # Its reader reports a process that has ended.
-                print(question, file=process.stdin, flush=True)
+                print(request, file=process.stdin, flush=True)
         replies, lost = self._collect()
         if lost:
             self._stop(patience=0)
         for rank, reply in replies.items():
             if reply.status == "failed":
-                return reply if self.size == 1 else Reply("failed", f"process {rank}: {reply.detail}")
+                return reply if self.size == 1 else Reply("failed", f"rank {rank}: {reply.detail}")
         if lost:
             return Reply("failed", f"it hung: no answer in {self._timeout:g} s. If it is only slow, raise the timeout")
         return replies[0]
 
     def _collect(self) -> tuple[dict[int, Reply], bool]:
-        """The replies in the order of their arrival, and whether a process has ended or hangs."""
+        """Return the replies in order of arrival, and whether a worker has exited or hung."""
         replies: dict[int, Reply] = {}
         deadline = time.monotonic() + self._timeout
         while len(replies) < self.size:
@@ -76,16 +76,16 @@ class Workers:
             except Empty:
                 return replies, True
             if line is None:
-                return {**replies, rank: Reply("failed", self._last_words(rank))}, True
+                return {**replies, rank: Reply("failed", self._describe_crash(rank))}, True
             replies[rank] = Reply(**json.loads(line))
             if replies[rank].status == "failed":
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         return replies, False
 
     def _log(self, rank: int) -> Path:
-        return Path(self._scratch.name, f"process-{rank}.log")
+        return Path(self._scratch.name, f"rank-{rank}.log")
 
-    def _last_words(self, rank: int) -> str:
+    def _describe_crash(self, rank: int) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._processes[rank].wait(_GRACE_SECONDS)
         output = " ".join(self._log(rank).read_text(errors="replace").strip().splitlines()[-3:])[-400:]
@@ -129,7 +129,7 @@ def _read(rank: int, stream: IO[str], lines: "Queue[tuple[int, str | None]]") ->
 
 
 def _environments(size: int) -> list[dict[str, str]]:
-    """What torchrun would set, in place of what any launcher of this process has."""
+    """Build each rank's environment as torchrun would, without the variables of this process's own launcher."""
     inherited = {
         name: value
         for name, value in os.environ.items()

@@ -1,7 +1,7 @@
 """Adds the device "abacus" to torch, for the whole process. Nothing here knows of anychip.
 
 Each of its tensors wraps one on the host, which does the work. It behaves as hardware does: it has a random generator
-of its own, it can be full, and an operator refuses tensors from two devices. It rests on private parts of torch.
+of its own, it can run out of memory, and an operator refuses tensors from two devices. It uses private APIs of torch.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -65,7 +65,7 @@ def unwrapped(value):
 
 
 def creating(operator):
-    """A kernel for an operator that has no tensor among its arguments to dispatch on."""
+    """Make a kernel for an operator that has no tensor among its arguments to dispatch on."""
 
     def kernel(*args, **kwargs):
         if isinstance(args[0], list | tuple) and torch.Size(args[0]).numel() > LARGEST_TENSOR:

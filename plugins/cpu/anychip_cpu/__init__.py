@@ -64,7 +64,7 @@ def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
     return [
         *portable.speedup_offers(default=True, tokens_per_group=96, logits_at_once=2**24, fused_dropout=False),
         SpeedupOffer(name="cheap_dropout", reason="masks are drawn in bulk", default=True, create=dropout.create),
-        SpeedupOffer(name="blocked_products", reason="wide products are cut up", default=True, create=products.create),
+        SpeedupOffer(name="blocked_products", reason="wide products are tiled", default=True, create=products.create),
         SpeedupOffer(name="keep_memory", reason="freed memory is used again", default=True, create=allocator.create),
     ]
 

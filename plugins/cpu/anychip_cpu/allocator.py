@@ -1,4 +1,4 @@
-"""Has glibc keep freed memory. It would hand each large tensor back to the system, and fault it in again next step."""
+"""Makes glibc keep freed memory. By default it returns large tensors to the system, and page-faults on every step."""
 
 import ctypes
 import os
@@ -10,12 +10,12 @@ from anychip.contracts import Speedup, SpeedupContext
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}
-# Any setting ends glibc's own adjustment of the thresholds. These are where that leaves them once tensors are freed.
+# Any `mallopt` call ends glibc's dynamic thresholds for good, so restore the values that they would have reached.
 _USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2**20}
 
 
 class KeepMemory(Speedup):
-    #: An evaluation may run inside a training.
+    #: Counts nested runs, since an evaluation may run inside a training.
     _depth = 0
 
     @contextmanager

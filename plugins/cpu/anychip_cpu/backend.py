@@ -10,19 +10,20 @@ from anychip_cpu.cores import allowed_cores, quota_cores
 
 
 class CpuBackend(Backend):
-    #: What an earlier runtime set, so that it is not taken for the user's choice.
+    #: The thread count that an earlier runtime set, so that it is not taken for the user's choice.
     _threads_set: int | None = None
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True, needs_verification=False))
-        self._context = context
+        self._plan, self._options = context.plan, context.options
+        self._local_size = context.processes.local_size
 
     def activate(self) -> None:
         threads, reason = self._choose_threads()
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
             CpuBackend._threads_set = threads
-        self._context.plan.record("threads", threads, reason)
+        self._plan.record("threads", threads, reason)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         texts = ("can't allocate memory", "not enough memory", "std::bad_alloc", "Cannot allocate memory")
@@ -31,8 +32,8 @@ class CpuBackend(Backend):
         )
 
     def _choose_threads(self) -> tuple[int, str]:
-        if self._context.options.threads is not None:
-            return self._context.options.threads, "chosen by backend_options"
+        if self._options.threads is not None:
+            return self._options.threads, "chosen by backend_options"
         current = torch.get_num_threads()
         for variable in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
             if os.environ.get(variable):
@@ -49,5 +50,5 @@ class CpuBackend(Backend):
             "cores of cgroup quota": quota,
         }
         cores, limit = min((count, name) for name, count in limits.items() if count)
-        sharers = self._context.processes.local_size
-        return max(1, cores // sharers), f"{cores} {limit}" + (f" for {sharers} processes" if sharers > 1 else "")
+        ranks = self._local_size
+        return max(1, cores // ranks), f"{cores} {limit}" + (f" for {ranks} processes" if ranks > 1 else "")

@@ -1,4 +1,4 @@
-"""How many cores this process may really use. torch counts the host's, whatever the container allows."""
+"""Counts the cores that this process may really use. torch counts the host's, whatever the container allows."""
 
 import math
 import os

@@ -1,9 +1,8 @@
 """Dropout from 16 random bits for each element, drawn in bulk. torch's own draws them one by one, on one core."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +15,13 @@ _LEVELS = 2**16
 _FEWEST_ELEMENTS = 4096
 
 
-def dropout(stock: Any, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def dropout(
+    stock: Callable[..., torch.Tensor],
+    input: torch.Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+) -> torch.Tensor:
     dropped, count = round(p * _LEVELS), input.numel()
     if not (training and input.is_cpu and 0 < dropped < _LEVELS) or inplace or count < _FEWEST_ELEMENTS:
         return stock(input, p, training, inplace)

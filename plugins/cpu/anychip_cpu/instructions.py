@@ -1,4 +1,4 @@
-"""Whether the processor computes in half precision itself, read from its instruction set."""
+"""Reads the processor's instruction set, to tell whether it has native half precision."""
 
 import subprocess
 import sys

@@ -7,7 +7,7 @@ from anychip import AnychipError
 
 @dataclass(frozen=True, kw_only=True)
 class CpuOptions:
-    #: Threads for each process. By default, its share of the cores that it may use.
+    #: Threads for each process. By default, the usable cores divided among the machine's ranks.
     threads: int | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Large matrix products on AMD's processors, where MKL reaches about half its speed when the result is wide."""
+"""Speeds up large matrix products on AMD processors, where MKL runs at about half speed when the result is wide."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -49,7 +49,8 @@ class _Product(torch.autograd.Function):
 _multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
 
 
-def _suits(left: Any, right: Any, bias: Any, trial: bool) -> bool:
+def _suits(left: Tensor, right: Tensor, bias: Tensor | None, probe: bool) -> bool:
+    """Whether the operands are plain fp32 tensors on the CPU, and large enough to gain."""
     given = (left, right) if bias is None else (left, right, bias)
     if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype is torch.float32 for t in given):
         return False
@@ -57,7 +58,7 @@ def _suits(left: Any, right: Any, bias: Any, trial: bool) -> bool:
     if not dense or (bias is not None and bias.ndim != 1) or torch.is_autocast_enabled("cpu"):
         return False
     rows = left.shape[:-1].numel()
-    return bool(max(left.numel(), right.numel()) >= _SMALLEST_MATRIX and rows >= (1 if trial else _FEWEST_ROWS))
+    return bool(max(left.numel(), right.numel()) >= _SMALLEST_MATRIX and rows >= (1 if probe else _FEWEST_ROWS))
 
 
 class BlockedProducts(Speedup):
@@ -70,7 +71,7 @@ class BlockedProducts(Speedup):
                 return linear(input, weight, bias)
             return _multiply(input.flatten(0, -2), weight.t(), bias).view(*input.shape[:-1], -1)
 
-        def ours(original: Any, count: int, *args: Any, **keywords: Any) -> Any:
+        def ours(original: Callable[..., Tensor], count: int, *args: Tensor, **keywords: object) -> Tensor:
             if keywords or len(args) != count:
                 return original(*args, **keywords)
             operands = (args[-2], args[-1], args[0] if count == 3 else None)

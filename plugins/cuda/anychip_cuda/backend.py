@@ -1,4 +1,4 @@
-"""One process's GPU."""
+"""The GPU of one rank."""
 
 import re
 import sys
@@ -19,7 +19,7 @@ class CudaBackend(DeviceModuleBackend):
     out_of_memory_texts = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
 
     def __init__(self, context: BackendContext) -> None:
-        self._context = context
+        self._plan, self._options = context.plan, context.options
         processes, chosen = context.processes, context.options.device_index
         if not (count := torch.cuda.device_count()) or not torch.cuda.is_available():
             raise RuntimeError("torch cannot use the GPU. Check with nvidia-smi or rocm-smi that the driver suits it")
@@ -48,7 +48,7 @@ class CudaBackend(DeviceModuleBackend):
         super().__init__(context, device, capabilities)
 
     def activate(self) -> None:
-        plan, tf32 = self._context.plan, self._context.options.tf32
+        plan, tf32 = self._plan, self._options.tf32
         torch.cuda.set_device(self.device)
         _allow_tf32(tf32)
         plan.record("GPU", torch.cuda.get_device_name(self.device), f"visible GPU {self.device.index}")
@@ -56,14 +56,14 @@ class CudaBackend(DeviceModuleBackend):
         if (count := self.capabilities.stock_devices) > 1:
             script = Path(sys.argv[0]).name if sys.argv[0].endswith(".py") else "your_script.py"
             advice = (
-                f"One process uses one of the {count} GPUs, and accumulates so that a step has the rows of all. "
+                f"One process uses one of the {count} GPUs, and accumulates so that a step keeps its batch size. "
                 f"To use them all: torchrun --nproc-per-node {count} {script}, or anychip train --nproc {count}."
             )
             plan.record("idle GPUs", count - 1, advice)
             warnings.warn(advice, AnychipWarning, stacklevel=2)
 
     def set_rng_state(self, state: Any) -> None:
-        """The stock Trainer, in several processes, saves a list with the state of every visible GPU."""
+        """Restore the generator, also from the list of all GPUs' states that a distributed stock Trainer saves."""
         super().set_rng_state(state[(self.device.index or 0) % len(state)] if isinstance(state, list) else state)
 
     @contextmanager
@@ -72,11 +72,11 @@ class CudaBackend(DeviceModuleBackend):
         try:
             yield
         finally:
-            _allow_tf32(self._context.options.tf32)
+            _allow_tf32(self._options.tf32)
 
 
 def _allow_tf32(allowed: bool) -> None:
-    """The older flags set the newer ones too. Setting only the newer makes reading the older raise."""
+    """Switch TF32 by torch's older flags, which set the newer too. Setting only the newer makes the older raise."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # transformers sets this one, for torch_compile too, and cuDNN would go on following it.
@@ -89,7 +89,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 
 
 def _require_kernels(device: torch.device) -> None:
-    """torch only warns of a GPU that it was not built for, and fails at the first kernel."""
+    """Refuse a GPU that this torch was not built for. torch itself only warns, and fails at the first kernel."""
     built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in torch.cuda.get_arch_list()]
     targets = [(found[1], (int(found[2]), int(found[3]))) for found in built if found]
     capability = torch.cuda.get_device_capability(device)
@@ -103,7 +103,7 @@ def _require_kernels(device: torch.device) -> None:
 
 
 def half_precision_support(precision: str, device: torch.device) -> tuple[Support, str]:
-    """`torch.cuda.is_bf16_supported()` would count emulation, and asks the current GPU, which may be another."""
+    """Tell native from emulated. `torch.cuda.is_bf16_supported()` counts emulation, and asks only the current GPU."""
     name = torch.cuda.get_device_name(device)
     if precision == "bf16":
         native = _is_ampere_or_later(device)

@@ -13,7 +13,7 @@ NAME = "mps"
 class MpsOptions:
     #: Pad lengths to a multiple of this, since each new shape stays in a cache. 1 turns that off.
     length_multiple: int = 16
-    #: Clear the caches after a step that leaves more than this share of the recommended memory in use.
+    #: Clear the caches after a step that leaves more than this fraction of the recommended memory in use.
     clear_cache_above: float = 0.8
 
 
@@ -43,7 +43,7 @@ def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
 
 @hookimpl
 def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
-    """Most make new shapes in each step, which `clear_cache_above` then has to clear."""
+    """Offer the speed-ups, off by default: most make new shapes in each step, which fill the caches."""
     return portable.speedup_offers(tokens_per_group=1024, logits_at_once=2**25) if backend.name == NAME else []
 
 

@@ -1,4 +1,4 @@
-"""Apple's GPU, and the ways around its known wrong results."""
+"""Apple's GPU, with workarounds for its known wrong results."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,7 +8,7 @@ from anychip import AnychipError, portable
 from anychip.contracts import BackendContext, Capabilities, Support
 from anychip_mps import machine
 
-_SEES_THE_FUTURE = "before torch 2.13, causal attention in half precision sees future tokens on MPS"
+_CAUSAL_MASK_FAULT = "before torch 2.13, causal attention in half precision sees future tokens on MPS"
 
 
 def _half_precision_is_wrong() -> bool:
@@ -19,7 +19,7 @@ class MpsBackend(portable.DeviceModuleBackend):
     out_of_memory_texts = ("MPS backend out of memory", "Invalid buffer size")
 
     def __init__(self, context: BackendContext) -> None:
-        self._context = context
+        self._plan, self._options = context.plan, context.options
         if context.processes.size > 1:
             raise AnychipError(
                 f"{context.processes.size} processes were started, but MPS runs in one: its collectives can silently "
@@ -44,7 +44,7 @@ class MpsBackend(portable.DeviceModuleBackend):
         # Without these two, activation checkpointing draws other dropout masks when it recomputes.
         for name, value in {"_initialized": True, "device": nullcontext}.items():
             vars(self.module).setdefault(name, value)
-        self._context.plan.record(
+        self._plan.record(
             "attention", "plain operations", "MPS's fused kernel has ignored dropout and given NaN for masked rows"
         )
 
@@ -55,7 +55,7 @@ class MpsBackend(portable.DeviceModuleBackend):
         for name, weight in model.named_parameters():
             if weight.dtype in (torch.float16, torch.bfloat16) and _half_precision_is_wrong():
                 raise AnychipError(
-                    f"{name!r} is in {weight.dtype}, and {_SEES_THE_FUTURE}. Load the model with "
+                    f"{name!r} is in {weight.dtype}, and {_CAUSAL_MASK_FAULT}. Load the model with "
                     "dtype=torch.float32, or upgrade torch."
                 )
             # Adam's in-place update has silently left other layouts as they were.
@@ -63,14 +63,14 @@ class MpsBackend(portable.DeviceModuleBackend):
         super().place(model)
 
     def end_step(self) -> None:
-        limit = self._context.options.clear_cache_above * torch.mps.recommended_max_memory()
+        limit = self._options.clear_cache_above * torch.mps.recommended_max_memory()
         if torch.mps.driver_allocated_memory() > limit:
             torch.mps.empty_cache()
 
 
 def half_precision_support(precision: str) -> tuple[Support, str]:
     if _half_precision_is_wrong():
-        return "unsupported", f"{_SEES_THE_FUTURE}; upgrade torch"
+        return "unsupported", f"{_CAUSAL_MASK_FAULT}; upgrade torch"
     # The chips whose GPU has bf16 are those whose CPU has: M2 and later.
     if precision == "bf16" and machine.sysctl("hw.optional.arm.FEAT_BF16") != "1":
         return "emulated", "this chip has no bf16 of its own"

@@ -23,7 +23,7 @@ NAMES = ("neuron", "xla")
 @hookimpl
 def anychip_backends() -> list[BackendSpec]:
     native = machine.installed_stack() == "native"
-    # Importing torch_xla fills in CPU or NEURON by itself, so neither is the user's word.
+    # Importing torch_xla fills in CPU or NEURON by itself, so neither shows a choice by the user.
     has_own_device = os.environ.get("PJRT_DEVICE", "CPU").upper() not in ("", "CPU", "NEURON")
     return [
         BackendSpec(

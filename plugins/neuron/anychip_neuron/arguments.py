@@ -1,7 +1,5 @@
 """The keywords of optimum-neuron's `NeuronTrainingArguments`, so that its scripts run on any backend."""
 
-from typing import Any
-
 from anychip import AnychipError
 from anychip.contracts import ArgumentSpec
 from anychip_neuron import machine
@@ -56,18 +54,18 @@ def specs() -> list[ArgumentSpec]:
     ]
 
 
-def _no_pipeline(stages: int) -> dict[str, Any]:
+def _no_pipeline(stages: int) -> dict[str, object]:
     if stages > 1:
         raise AnychipError(f"pipeline_parallel_size={stages} is not supported by anychip. Use tensor_parallel_size.")
     return {}
 
 
-def _parallelism(config: Any) -> dict[str, Any]:
+def _parallelism(config: object) -> dict[str, object]:
     _no_pipeline(getattr(config, "pipeline_parallel_size", 1))
     return {"tensor_parallel_size": getattr(config, "tensor_parallel_size", 1)}
 
 
-def _compiler_level(level: int) -> dict[str, Any]:
+def _compiler_level(level: int) -> dict[str, object]:
     if level not in (1, 2, 3):
         raise AnychipError(f"neuron_cc_optlevel is {level!r}. Give 1, 2 or 3.")
     return {"backend_options": {"compiler_flags": f"--optlevel={level}"}} if machine.probe_neuron().available else {}

@@ -1,4 +1,4 @@
-"""What Neuron hardware and software this machine has. It reads local files only, and imports no torch."""
+"""Finds this machine's Neuron hardware and software from local files, without importing torch."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def version_of(distribution: str) -> str | None:
 
 
 def installed_stack() -> Literal["native", "xla", "placeholder"] | None:
-    """Both stacks are called torch-neuronx. The XLA one ends with torch 2.9."""
+    """Tell the stack from its version, since both are called torch-neuronx. The XLA one ends with torch 2.9."""
     if (version := version_of("torch-neuronx")) is None:
         return None
     numbers = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
@@ -78,7 +78,7 @@ def probe_xla() -> Availability:
 
 
 def _cores() -> int | None:
-    """The logical cores that this job may use."""
+    """Count the logical cores that this job may use."""
     if visible := os.environ.get("NEURON_RT_VISIBLE_CORES"):
         spans = [[int(end) for end in span.split("-")] for span in visible.split(",")]
         return sum(span[-1] - span[0] + 1 for span in spans)
@@ -90,7 +90,7 @@ def _cores() -> int | None:
 
 
 def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool) -> None:
-    """Once the runtime has started, it has narrowed the visible cores to this process's own."""
+    """Refuse a number of ranks, or a tensor-parallel size, that the instance's links or visible cores do not allow."""
     workers, instance = context.processes.local_size, _instance()
     legal = _INSTANCES[instance][1] if on_xla and instance in _INSTANCES else None
     if legal and workers not in legal and os.environ.get("NEURON_LOGICAL_NC_CONFIG") != "1":
@@ -100,6 +100,7 @@ def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool
         )
     if legal and instance.startswith("trn1") and context.request.tensor_parallel_size == 4:
         raise AnychipError(f"Four neighbouring cores of {instance} form no ring. Use a tensor_parallel_size of 2 or 8.")
+    # A runtime that has started has narrowed the visible cores to this rank's own.
     if runtime_started or (cores := _cores()) is None:
         return
     must_match = on_xla and workers > 1 and "NEURON_RT_VISIBLE_CORES" in os.environ

@@ -20,7 +20,7 @@ class NativeBackend(portable.DeviceModuleBackend):
     out_of_memory_texts = OUT_OF_MEMORY
 
     def __init__(self, context: BackendContext) -> None:
-        self._context = context
+        self._plan = context.plan
         module = getattr(torch, "neuron", None)
         configure(context, "TORCH_NEURONX_NEFF_CACHE_DIR", runtime_started=bool(module and module.is_initialized()))
         import_module("torch_neuronx")  # torch has done so itself, unless its autoloading is off.
@@ -39,7 +39,7 @@ class NativeBackend(portable.DeviceModuleBackend):
         self.module.init()
         if not started:  # A seed that was given before the runtime started is lost.
             self.seed(torch.initial_seed())
-        self._context.plan.record("attention", "plain operations", "the fused kernel's dropout has had wrong gradients")
+        self._plan.record("attention", "plain operations", "the fused kernel's dropout has had wrong gradients")
 
     def seed(self, seed: int) -> None:
         self.module.manual_seed_all(seed)

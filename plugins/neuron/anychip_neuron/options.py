@@ -1,4 +1,4 @@
-"""The `backend_options` of the two backends, and the variables that Neuron's become."""
+"""The `backend_options` of the two backends, and the environment variables that Neuron's options set."""
 
 import os
 import re

@@ -34,8 +34,8 @@ def on_host() -> bool:
 
 
 def _require_backward_passes(device: torch.device) -> None:
-    """Autograd counts the devices once, at its first use. Nothing is compiled for this, since nothing is read."""
-    try:
+    """Refuse a process that ran a backward pass before XLA was loaded: autograd counts the devices only once."""
+    try:  # This compiles nothing, since nothing is read.
         with torch.inference_mode(False), torch.enable_grad():
             torch.ones(1, device=device, requires_grad=True).sum().backward()
     except RuntimeError as error:
@@ -49,7 +49,7 @@ def _require_backward_passes(device: torch.device) -> None:
 
 class XlaBackend(Backend):
     def __init__(self, context: BackendContext) -> None:
-        self._context = context
+        self._plan = context.plan
         capabilities = Capabilities(
             lazy=True,
             needs_verification=False,
@@ -64,7 +64,7 @@ class XlaBackend(Backend):
         self.device = torch_xla.device()
         _require_backward_passes(self.device)
         vars(torch).setdefault("xla", _DEVICE_MODULE)
-        plan, kind = self._context.plan, torch_xla.runtime.device_type()
+        plan, kind = self._plan, torch_xla.runtime.device_type()
         plan.record("PJRT device", kind, "from PJRT_DEVICE")
         if kind == "TPU":
             import_module("torch_xla.backends").set_mat_mul_precision("highest")
@@ -77,7 +77,7 @@ class XlaBackend(Backend):
 
     @contextmanager
     def running(self, model: torch.nn.Module) -> Iterator[None]:
-        """Unless it is being traced, transformers reads each mask on the host, which cuts a step's graph in two."""
+        """Tell transformers that it is being traced, or it reads each mask on the host and splits the step's graph."""
         modules = [vars(import_module(name)) for name in _MASK_MODULES]
         originals = [(module, name, module[name]) for module in modules for name in _TRACING_TESTS if name in module]
         try:
@@ -92,7 +92,7 @@ class XlaBackend(Backend):
         torch_xla.sync()
 
     def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
-        self._context.plan.record("torch_compile", "by XLA", "which compiles every step already")
+        self._plan.record("torch_compile", "by XLA", "which compiles every step already")
         return module
 
     def compilations(self) -> int:

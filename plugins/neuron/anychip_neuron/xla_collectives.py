@@ -26,9 +26,10 @@ T = TypeVar("T")
 
 class XlaCollectives(Collectives):
     def __init__(self, host: Collectives, mesh: list[list[int]], own: list[int], staged: bool, apart: bool) -> None:
-        """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this process's.
+        """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this rank's group.
 
-        `apart` gives each collective a graph of its own. Neuron fails if one process loads a new graph with a
+        `staged` sends every tensor through the host.
+        `apart` gives each collective a graph of its own. Neuron fails if one rank loads a new graph with a
         collective, as for a new length, while another runs an old one.
         """
         self._host, self._mesh, self._own, self._staged, self._apart = host, mesh, own, staged, apart
@@ -38,7 +39,7 @@ class XlaCollectives(Collectives):
         return self._staged or tensor.device.type != "xla" or not tensor.is_floating_point()
 
     def _reduced(self, tensor: torch.Tensor, op: Reduction) -> torch.Tensor:
-        """The one place where a tensor leaves the device."""
+        """Return the all-reduced tensor. No other method calls XLA's collectives."""
         if self._by_host(tensor):
             return self._host.all_reduce(_on_host(tensor), op).to(tensor.device)
         kind, scale = ("sum", 1 / self.size) if op == "mean" else (op, 1.0)
@@ -57,12 +58,12 @@ class XlaCollectives(Collectives):
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         if tensor.device.type != "xla" or not tensor.is_floating_point():
             return tensor.copy_(self._host.broadcast(_on_host(tensor), source))
-        # Which process sends is data, so that all run the same graph. A product would spread others' NaN.
+        # The sender is a tensor, so that all ranks run the same graph. Multiplying by it would spread others' NaN.
         sends = torch.tensor([self.rank == source]).to(tensor.device)[0]
         return tensor.copy_(self._reduced(torch.where(sends, tensor, 0), "sum"))
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """By the host, since sizes that vary would compile again and again."""
+        """Gather through the host, since on the device each new size would compile."""
         return self._host.all_gather(_on_host(tensor)).to(tensor.device)
 
     def all_gather_object(self, value: T) -> list[T]:
@@ -86,7 +87,7 @@ class XlaCollectives(Collectives):
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type == "xla":
-        torch_xla.sync()  # Else what leads to the tensor would be computed for it, and again for the step.
+        torch_xla.sync()  # Without this, the tensor's graph would run once for the copy and again for the step.
     return tensor.detach().cpu()
 
 
@@ -106,5 +107,5 @@ def join_processes(context: Context) -> XlaCollectives:
     else:
         context.plan.record("collectives", "xla", "with gloo for objects, integers and barriers")
     ranks = list(range(host.size))
-    # Tensor parallel reduces in every layer, which would cut a step into hundreds of graphs.
+    # Tensor parallel reduces in every layer, which would split a step into hundreds of graphs.
     return XlaCollectives(host, [ranks], ranks, staged, apart=context.request.tensor_parallel_size == 1)

@@ -1,4 +1,4 @@
-"""GPT-2's activation as torch's one kernel for it, in place of eight operations that each keep their result."""
+"""Computes GPT-2's activation with torch's fused kernel, in place of eight operations that each keep their result."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

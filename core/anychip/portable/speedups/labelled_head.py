@@ -1,4 +1,4 @@
-"""Computes a language model's head and loss only where there is a label, and some positions at a time."""
+"""Computes a language model's head and loss only where there is a label, in chunks of positions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,23 +7,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.utils.generic import ModelOutput
 
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.speedups.bodies import reading_only
-from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
+from anychip.portable.speedups.inspection import has_hooks, is_stock
 
 _IGNORED = -100
 
 
 class _HeadAndLoss(torch.autograd.Function):
-    """The summed cross-entropy over `divisor`. Its gradients are made in the forward pass, so no logits are kept."""
+    """Sums the cross-entropy and divides by `divisor`. The forward pass computes the gradients, to keep no logits."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, divisor: Any, chunk: int
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        divisor: Tensor | int,
+        chunk: int,
     ) -> Tensor:
         loss, for_hidden, for_weight, for_bias = hidden.new_zeros((), dtype=torch.float32), [], None, None
         for tokens, wanted in zip(hidden.split(chunk), labels[:, None].split(chunk), strict=True):
@@ -40,47 +49,50 @@ class _HeadAndLoss(torch.autograd.Function):
             if context.needs_input_grad[2]:
                 for_bias = slopes.sum(0) / divisor + (0 if for_bias is None else for_bias)
         context.gradients = (torch.cat(for_hidden) if for_hidden else None, for_weight, for_bias)
-        return loss / divisor  # type: ignore[no-any-return]
+        return loss / divisor
 
     @staticmethod
     def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        # Letting go of them lets autograd take them over without a copy.
+        # Dropping this reference lets autograd adopt the gradients without a copy.
         gradients, context.gradients = context.gradients, None
         unscaled = factor.is_cpu and factor == 1
         return *(each if each is None or unscaled else each.mul_(factor) for each in gradients), None, None, None
 
 
-class _Tied(torch.autograd.Function):
-    """One weight as the head's and the embeddings'. Autograd would copy the whole gradient to add a few rows to it."""
+class _TiedWeight(torch.autograd.Function):
+    """Aliases a tied weight for the head and the embeddings, and adds the embeddings' sparse gradient in place.
+
+    Autograd would copy the head's full gradient to add those few rows to it.
+    """
 
     @staticmethod
-    def forward(context: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(context: FunctionCtx, weight: Tensor) -> tuple[Tensor, Tensor]:
         context.set_materialize_grads(False)
         return weight.detach(), weight.detach()
 
     @staticmethod
-    def backward(context: Any, whole: Tensor | None, rows: Tensor | None) -> Tensor | None:
-        if rows is None:
-            return whole
-        return rows.to_dense() if whole is None else whole.add_(rows)
+    def backward(context: FunctionCtx, dense: Tensor | None, sparse: Tensor | None) -> Tensor | None:
+        if sparse is None:
+            return dense
+        return sparse.to_dense() if dense is None else dense.add_(sparse)
 
 
 _head_and_loss: Callable[..., Tensor] = _HeadAndLoss.apply
-_tied: Callable[[Tensor], tuple[Tensor, Tensor]] = _Tied.apply
+_tied: Callable[[Tensor], tuple[Tensor, Tensor]] = _TiedWeight.apply
 
 
 def _targets(labels: Tensor, shift_labels: Tensor | None) -> Tensor:
     return functional.pad(labels[..., 1:], (0, 1), value=_IGNORED) if shift_labels is None else shift_labels
 
 
-def _has_readers(owner: Any) -> bool:
+def _hooks_see_logits(owner: PreTrainedModel) -> bool:
     return has_hooks(owner) or has_hooks(owner.get_output_embeddings())
 
 
-class _Head(Speedup):
-    _forward: Callable[..., Any]
+class _LabelledHead(Speedup):
+    _forward: Callable[..., object]
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, owner: PreTrainedModel) -> None:
         self._owner = owner
         self._used = False
 
@@ -94,17 +106,19 @@ class _Head(Speedup):
         return None if self._used else "the model is given no labels, or computes its loss in its own way"
 
 
-class CausalHead(_Head):
-    def __init__(self, owner: Any, logits_at_once: int) -> None:
+class CausalHead(_LabelledHead):
+    """Makes the head pass the hidden states through, and applies its weights inside a replacement loss."""
+
+    def __init__(self, owner: PreTrainedModel, logits_at_once: int) -> None:
         super().__init__(owner)
         self._head = owner.get_output_embeddings()
         self._chunk = max(1, logits_at_once // self._head.out_features)
         self._hidden: Tensor | None = None
 
-    def _forward(self, forward: Any, *args: Any, **keywords: Any) -> Any:
+    def _forward(self, forward: Callable[..., object], *args: object, **keywords: Any) -> object:
         embeddings = self._owner.get_input_embeddings()
         with ExitStack() as stack:
-            if keywords.get("labels") is not None and not _has_readers(self._owner):
+            if keywords.get("labels") is not None and not _hooks_see_logits(self._owner):
                 stack.enter_context(replaced(self._head, forward=self._pass_on))
                 stack.enter_context(replaced(self._owner, _loss_function=self._loss))
                 predicted = _targets(keywords["labels"], keywords.get("shift_labels")) != _IGNORED
@@ -117,7 +131,7 @@ class CausalHead(_Head):
             return forward(*args, **keywords)
 
     def _pass_on(self, hidden: Tensor) -> Tensor:
-        self._hidden = hidden.float()  # Else under autocast a model's own cast of its logits would make a copy.
+        self._hidden = hidden.float()  # Under autocast, the model's own `logits.float()` would otherwise be a copy.
         return self._hidden
 
     def _loss(
@@ -125,9 +139,9 @@ class CausalHead(_Head):
         logits: Tensor,
         labels: Tensor,
         vocab_size: int,
-        num_items_in_batch: Any = None,
+        num_items_in_batch: Tensor | int | None = None,
         shift_labels: Tensor | None = None,
-        **_: Any,
+        **_: object,
     ) -> Tensor:
         if logits is not self._hidden:
             raise ValueError("the model changes its logits after the head")
@@ -141,26 +155,28 @@ class CausalHead(_Head):
         return _head_and_loss(hidden, weight, bias, wanted.flatten()[places], divisor, self._chunk)
 
 
-class MaskedHead(_Head):
-    """Hands the model's own head and loss the labelled positions as one row."""
+class MaskedHead(_LabelledHead):
+    """Gives the model's own head and loss only the labelled positions, as one sequence."""
 
-    def _forward(self, forward: Any, *args: Any, labels: Tensor | None = None, **keywords: Any) -> Any:
-        if labels is None or _has_readers(self._owner):
+    def _forward(
+        self, forward: Callable[..., object], *args: object, labels: Tensor | None = None, **keywords: object
+    ) -> object:
+        if labels is None or _hooks_see_logits(self._owner):
             return forward(*args, labels=labels, **keywords)
         self._used, labelled = True, labels != _IGNORED
 
-        def select(body: nn.Module, inputs: object, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state[labelled][None]
+        def select(body: nn.Module, inputs: object, output: ModelOutput) -> None:
+            output["last_hidden_state"] = output["last_hidden_state"][labelled][None]
 
         with self._owner.base_model.register_forward_hook(select):
             return forward(*args, labels=labels[labelled][None], **keywords)
 
 
 def create(context: SpeedupContext, logits_at_once: int) -> Speedup | str:
-    model: Any = getattr(context.model, "get_base_model", lambda: context.model)()  # Inside PEFT's wrapper.
-    if pretrained_models(model) != [model] or not is_stock(model) or model.get_output_embeddings() is None:
+    model = getattr(context.model, "get_base_model", lambda: context.model)()  # Inside PEFT's wrapper.
+    if not isinstance(model, PreTrainedModel) or not is_stock(model) or model.get_output_embeddings() is None:
         return "the model is not one of transformers' language models"
-    if not context.loss_only or _has_readers(model) or has_hooks(context.model):
+    if not context.loss_only or _hooks_see_logits(model) or has_hooks(context.model):
         return "the logits may be read, by metrics, hooks or a loss of your own"
     if type(model).__name__.endswith("ForMaskedLM"):
         return MaskedHead(model)

@@ -1,14 +1,14 @@
-"""Runs any model's body on groups of rows of like length, each trimmed to its longest."""
-
-from typing import Any
+"""Runs any model's body on groups of examples of similar length, each trimmed to its longest."""
 
 import torch
+from transformers import PreTrainedModel
+from transformers.utils.generic import ModelOutput
 
 from anychip.contracts import Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, groups, watched
+from anychip.portable.speedups.bodies import BodySpeedup, Forward, groups, has_layer_hooks
 
 _CACHES = ("past_key_values", "cache")
-# Beyond these, rotary embeddings may be stretched by the batch's width, which a trial's short rows cannot show.
+# Beyond these, rotary embeddings may be stretched by the batch's width, which a probe's short examples cannot show.
 _USUAL_WIDTHS = ("max_position_embeddings", "original_max_position_embeddings")
 
 
@@ -17,23 +17,25 @@ class LengthGroups(BodySpeedup):
         super().__init__(context.model)
         self._tokens_per_group = tokens_per_group
 
-    def compute(self, body: Any, forward: Any, inputs: dict[str, Any], lengths: list[int], trial: bool) -> Any:
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        cuts = groups([lengths[row] for row in order], float, 0 if trial else self._tokens_per_group)
-        rows, width = inputs["input_ids"].shape
+    def compute(
+        self, body: PreTrainedModel, forward: Forward, inputs: dict[str, torch.Tensor], lengths: list[int], probe: bool
+    ) -> ModelOutput:
+        order = sorted(range(len(lengths)), key=lambda example: -lengths[example])
+        spans = groups([lengths[example] for example in order], float, 0 if probe else self._tokens_per_group)
+        batch_size, width = inputs["input_ids"].shape
         stretched = any(width > (getattr(body.config, name, None) or width) for name in _USUAL_WIDTHS)
-        if stretched or (len(cuts) == 1 and max(lengths) == width):
+        if stretched or (len(spans) == 1 and max(lengths) == width):
             return forward(**inputs)
-        members = [[order[place] for place in cut] for cut in cuts]
+        members = [[order[place] for place in span] for span in spans]
         outputs = [forward(**{n: v[group, : lengths[group[0]]] for n, v in inputs.items()}) for group in members]
         if others := outputs[0].keys() - {"last_hidden_state", "pooler_output", *_CACHES}:
             raise ValueError(f"the model's body also gives {min(others)}")
-        first = outputs[0].last_hidden_state
-        joined = {"last_hidden_state": self.blank(first, (rows, width, first.shape[-1]), trial)}
+        first = outputs[0]["last_hidden_state"]
+        joined = {"last_hidden_state": self.filler(first, (batch_size, width, first.shape[-1]), probe)}
         for group, output in zip(members, outputs, strict=True):
-            joined["last_hidden_state"][group, : lengths[group[0]]] = output.last_hidden_state
+            joined["last_hidden_state"][group, : lengths[group[0]]] = output["last_hidden_state"]
         if "pooler_output" in outputs[0]:
-            pooled = torch.cat([output.pooler_output for output in outputs])
+            pooled = torch.cat([output["pooler_output"] for output in outputs])
             joined["pooler_output"] = pooled[torch.tensor(order).argsort().to(pooled.device)]
         return type(outputs[0])(**joined)
 
@@ -43,7 +45,7 @@ def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:
     if not speedup.owners:
         return "the model holds none of transformers' models"
     if any(vars(module).get("attention_type") == "block_sparse" for module in context.model.modules()):
-        return "short rows would switch the model from sparse to full attention for good"
+        return "short examples would switch the model from sparse to full attention for good"
     if any("capacity" in name for body in speedup.owners for name in vars(body.config)):
-        return "an expert takes only so many of a batch's tokens, which a trial's few rows cannot show"
-    return "the model's layers have hooks" if any(map(watched, speedup.owners)) else speedup
+        return "an expert takes only so many of a batch's tokens, which a probe's few examples cannot show"
+    return "the model's layers have hooks" if any(map(has_layer_hooks, speedup.owners)) else speedup

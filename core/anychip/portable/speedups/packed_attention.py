@@ -1,4 +1,4 @@
-"""A batch's real tokens in one sequence, row after row with the longest first, and attention within each row."""
+"""Packs a batch's real tokens into one sequence, longest example first, and computes attention within each example."""
 
 import itertools
 
@@ -11,21 +11,21 @@ from anychip.portable.speedups.bodies import groups
 _SCORES_PER_TOKEN = 16
 
 
-class Packed:
+class PackedBatch:
     def __init__(
         self, lengths: list[int], width: int, device: torch.device, scores_per_group: int, fused_dropout: bool
     ) -> None:
-        order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        sizes = [lengths[row] for row in order]
+        order = sorted(range(len(lengths)), key=lambda example: -lengths[example])
+        sizes = [lengths[example] for example in order]
         starts = torch.tensor([0, *itertools.accumulate(sizes)][:-1])
         real = torch.arange(width) < torch.tensor(sizes)[:, None]
         places = (torch.tensor(order)[:, None] * width + torch.arange(width))[real]
-        #: Each token's place in the flattened batch, its position in its row, and the tokens that begin a row.
+        #: Each token's place in the flattened batch, its position in its example, and each example's first token.
         self.places, self.positions, self.firsts = places.to(device), (places % width).to(device), starts.to(device)
         self._fused_dropout = fused_dropout
 
-        cuts = groups(sizes, lambda size: size * (size + _SCORES_PER_TOKEN), scores_per_group)
-        masks = [real[cut.start : cut.stop, : sizes[cut.start]] for cut in cuts]
+        spans = groups(sizes, lambda size: size * (size + _SCORES_PER_TOKEN), scores_per_group)
+        masks = [real[span.start : span.stop, : sizes[span.start]] for span in spans]
         self._shapes = [tuple(mask.shape) for mask in masks]
         self._masks = [None if mask.all() else mask[:, None, None].to(device) for mask in masks]
         # A padded place repeats the token before it, and is masked.
@@ -38,7 +38,7 @@ class Packed:
 
     def _in_groups(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         spread = tokens if self._spread is None else tokens.index_select(0, self._spread)
-        parts = spread.split([rows * size for rows, size in self._shapes]) if len(self._shapes) > 1 else [spread]
+        parts = spread.split([count * size for count, size in self._shapes]) if len(self._shapes) > 1 else [spread]
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self._shapes, strict=True)]
 
     def attend(
@@ -52,13 +52,17 @@ class Packed:
         only_first: bool = False,
         scale: float | None = None,
     ) -> torch.Tensor:
-        """Each tensor is tokens by heads by features. With `only_first`, the queries are each row's first."""
+        """Attend within each example. Shapes are (tokens, heads, features); `only_first` has one query an example."""
         if (sharing := query.shape[1] // key.shape[1]) > 1:
             key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-        queries = query[:, :, None].split([rows for rows, _ in self._shapes]) if only_first else self._in_groups(query)
-        # No real token looks ahead at the padding.
+        queries = (
+            query[:, :, None].split([count for count, _ in self._shapes]) if only_first else self._in_groups(query)
+        )
+        # Causal attention needs no mask, since the padding comes after every real token.
         masks = [None] * len(queries) if causal else self._masks
-        attention = functional.scaled_dot_product_attention if self._fused_dropout or not dropout else _in_steps
+        attention = (
+            functional.scaled_dot_product_attention if self._fused_dropout or not dropout else _unfused_attention
+        )
         results = [
             attention(*each, dropout_p=dropout, is_causal=causal, scale=scale).transpose(1, 2).flatten(0, 1)
             for each in zip(queries, self._in_groups(key), self._in_groups(value), masks, strict=True)
@@ -67,7 +71,7 @@ class Packed:
         return joined if only_first or self._spread is None else joined.index_select(0, self._collect)
 
 
-def _in_steps(
+def _unfused_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

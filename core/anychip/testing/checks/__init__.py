@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 
 #: The relative error that a device in fp32 may have after a few steps.
 TOLERANCE = 5e-3
-#: So that no variable of the environment changes what a check means.
+#: Given explicitly, so that no environment variable changes what a check means.
 _PLAIN = {
     "precision": "fp32",
     "zero_1": False,
@@ -24,11 +23,11 @@ _PLAIN = {
 
 
 class Fault(Exception):
-    """The backend is wrong."""
+    """A check found the backend to be wrong."""
 
 
 class Skip(Exception):
-    """The check cannot be made here."""
+    """A check cannot run here."""
 
 
 def require(condition: object, fault: str) -> None:
@@ -38,13 +37,16 @@ def require(condition: object, fault: str) -> None:
 
 @dataclass(frozen=True)
 class Job:
+    """The argument of a check: the backend and the case to test."""
+
     backend: str | None
     case: str
-    #: An empty folder, the same for all processes.
+    #: An empty folder, the same for all ranks.
     folder: Path
-    #: Goes back with the result.
-    data: dict[str, Any] = field(default_factory=dict)
+    #: What the check sends back beside its result, as JSON.
+    data: dict[str, object] = field(default_factory=dict)
 
     def runtime(self, **changes: Any) -> Runtime:
-        runtime: Runtime = import_module("anychip.runtime").Runtime(**{"backend": self.backend, **_PLAIN, **changes})
-        return runtime
+        from anychip.runtime import Runtime  # Late, since the `probe` check runs before torch is loaded.
+
+        return Runtime(**{"backend": self.backend, **_PLAIN, **changes})

@@ -1,7 +1,7 @@
-"""The device itself: starting, placing, copying, randomness and running out of memory."""
+"""Checks of the device itself: starting, placing, copying, randomness and running out of memory."""
 
 import copy
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -9,39 +9,41 @@ from torch import nn
 from anychip import discovery
 from anychip.batching import same_values
 from anychip.contracts import Backend, CollectivesOffer, ModelParallelOffer, PrecisionOffer, Zero1Offer
+from anychip.contracts.offers import Offer
 from anychip.errors import describe
 from anychip.randomness import rng_state, set_rng_state
 from anychip.testing.checks import Fault, Job, require
 
+OfferT = TypeVar("OfferT", bound=Offer)
 _PETABYTE = 2**50
 
 
-def _offers(hook: str, kind: type, backend: Backend) -> list[Any]:
-    collected: Any = discovery.collect(hook, kind, backend=backend)
+def _offers(hook: str, kind: type[OfferT], backend: Backend) -> list[OfferT]:
+    collected = discovery.collect(hook, kind, backend=backend)
     require(not collected.failures, collected.explain_failures().strip())
     return [found.offer for found in collected.offers]
 
 
 def start(job: Job) -> str:
-    """Also finds what the backend declares, whichever plugin offers it."""
+    """Start the backend, and report which optional checks its capabilities and all plugins' offers call for."""
     backend = job.runtime().backend
-    able = backend.capabilities
-    require(able.real_results, "it only compiles in this environment, so there are no results to check")
+    capabilities = backend.capabilities
+    require(capabilities.real_results, "it only compiles in this environment, so there are no results to check")
     communicates = bool(_offers("anychip_collectives", CollectivesOffer, backend))
     sharding = _offers("anychip_model_parallel", ModelParallelOffer, backend)
-    between_processes = {
+    multi_rank = {
         "collectives": communicates,
         "data-parallel": communicates,
         "zero-1": bool(_offers("anychip_zero_1", Zero1Offer, backend)),
         "tensor-parallel": any(offer.tensor_parallel for offer in sharding),
         "fully-shard": any(offer.fully_shard for offer in sharding),
     }
-    require(communicates or not any(between_processes.values()), "it offers sharding, but no collectives for it")
+    require(communicates or not any(multi_rank.values()), "it offers sharding, but no collectives for it")
     declared = {
-        "fast-copies": able.pinned_memory or able.non_blocking_copies,
-        "float64": able.float64,
-        "fused-optimizer": able.fused_optimizers,
-        **between_processes,
+        "fast-copies": capabilities.pinned_memory or capabilities.non_blocking_copies,
+        "float64": capabilities.float64,
+        "fused-optimizer": capabilities.fused_optimizers,
+        **multi_rank,
     }
     job.data.update({name: [""] for name in declared if declared[name]})
     precisions = _offers("anychip_precisions", PrecisionOffer, backend)
@@ -115,7 +117,7 @@ def random(job: Job) -> str:
         return kept.cpu()
 
     first = draw(seed=1)
-    require(0.7 < first.ne(0).float().mean() < 0.8 and 0.9 < first.mean() < 1.1, "dropout keeps the wrong share")
+    require(0.7 < first.ne(0).float().mean() < 0.8 and 0.9 < first.mean() < 1.1, "dropout keeps the wrong fraction")
     state = rng_state(backend)
     torch.save(backend.rng_state(), job.folder / "state")
     second = draw()

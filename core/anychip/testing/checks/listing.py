@@ -1,4 +1,4 @@
-"""What can be asked before torch is loaded."""
+"""The checks that start before torch is loaded."""
 
 import sys
 from importlib import import_module
@@ -6,7 +6,7 @@ from importlib import import_module
 from anychip import discovery
 from anychip.testing.checks import Job, require
 
-# A process that goes on to check another backend has torch by then.
+# Found at import, since a worker has loaded torch by the time that it checks a second backend.
 _PLUGINS_LOAD_TORCH = bool(discovery.backends()) and "torch" in sys.modules
 
 
@@ -22,7 +22,7 @@ def probe(job: Job) -> str:
 
 
 def plan(job: Job) -> str:
-    """Not a check: what a script would get in this environment."""
+    """Report the plan that a script would get in this environment. This serves `anychip doctor`, and is not a check."""
     runtime = import_module("anychip.runtime").Runtime()
     job.data.update(runtime.plan.to_dict())
     return str(runtime)

@@ -1,11 +1,10 @@
-"""Real processes, each with other data, so that a collective that does nothing shows.
+"""Checks across real ranks. Each rank has different data, so that a collective that does nothing is caught.
 
-Results are judged after the last communication, which leaves no process waiting. transformers is not imported,
+Results are judged after the last communication, which leaves no rank waiting. transformers is not imported,
 since that would take longer than these checks do.
 """
 
 import time
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +14,7 @@ from anychip.checkpoints.files import load_weights
 from anychip.runtime import Runtime
 from anychip.testing.checks import TOLERANCE, Job, require
 
-_STEP_ROWS = 7
+_STEP_EXAMPLES = 7
 _MAX_NORM = 0.5
 
 
@@ -23,7 +22,7 @@ def collectives(job: Job) -> str:
     runtime = job.runtime()
     group, ranks = runtime.collectives, range(runtime.collectives.size)
     rank, size, total = group.rank, group.size, sum(ranks)
-    calls: dict[str, tuple[Any, Any]] = {}
+    calls: dict[str, tuple[object, object]] = {}
     for place, move in (("device", runtime.backend.move), ("host", torch.clone)):
         own = torch.tensor([float(rank), 1.0, -float(rank)])
         last = size - 1
@@ -60,11 +59,11 @@ def collectives(job: Job) -> str:
     for name, (result, wanted) in calls.items():
         found = result.cpu().tolist() if isinstance(result, torch.Tensor) else result
         require(found == wanted, f"{name} gave {found}, not {wanted}")
-    require(waited, "barrier() returned before process 0 had arrived")
-    return f"every call is right between {size} processes"
+    require(waited, "barrier() returned before rank 0 had arrived")
+    return f"every call is right between {size} ranks"
 
 
-class _Block(nn.Module):
+class _ResidualBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
@@ -73,32 +72,32 @@ class _Block(nn.Module):
         return hidden + self.down(nn.functional.gelu(self.up(self.norm(hidden))))  # type: ignore[no-any-return]
 
 
-def _start(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+def _model_and_optimizer(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(8, 16), _Block(), _Block(), nn.Linear(16, 4))
+    model = nn.Sequential(nn.Linear(8, 16), _ResidualBlock(), _ResidualBlock(), nn.Linear(16, 4))
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
 
 def _train(job: Job, runtime: Runtime) -> tuple[float, float]:
-    """Returns the error against one process on the CPU, and the share of the optimizer's state that is held here."""
+    """Train 3 steps. Return the error against one CPU process, and this rank's fraction of the optimizer state."""
     generator = torch.Generator().manual_seed(0)
-    inputs, targets = (torch.randn(3 * _STEP_ROWS, width, generator=generator) for width in (8, 4))
-    rows = DataLoader(TensorDataset(inputs, targets), _STEP_ROWS)
-    expected, plain = _start(0)
+    inputs, targets = (torch.randn(3 * _STEP_EXAMPLES, width, generator=generator) for width in (8, 4))
+    batches = DataLoader(TensorDataset(inputs, targets), _STEP_EXAMPLES)
+    expected, plain = _model_and_optimizer(0)
     before = expected(inputs).detach()
-    for features, wanted in rows:
+    for features, wanted in batches:
         nn.functional.mse_loss(expected(features), wanted).backward()
         nn.utils.clip_grad_norm_(expected.parameters(), _MAX_NORM)
         plain.step()
         plain.zero_grad()
 
-    # Each process starts from other weights, and must be given the first one's.
-    model, optimizer, loader = runtime.prepare(*_start(runtime.collectives.rank), rows)
+    # Each rank starts from different weights, and must receive rank 0's.
+    model, optimizer, loader = runtime.prepare(*_model_and_optimizer(runtime.collectives.rank), batches)
     for features, wanted in loader:
         runtime.backward(nn.functional.mse_loss(model(features), wanted))
         runtime.step(optimizer, max_grad_norm=_MAX_NORM)
     runtime.save(job.folder / "saved", model, optimizer)
-    saved, _ = _start(1)
+    saved, _ = _model_and_optimizer(1)
     load_weights(saved, job.folder / "saved")
     with torch.no_grad():
         outputs = {"model": model(runtime.backend.move(inputs)).cpu(), "saved model": saved(inputs)}
@@ -116,10 +115,10 @@ def data_parallel(job: Job) -> str:
     return f"3 steps end within {_train(job, job.runtime())[0]:.0e} of one process on the CPU"
 
 
-def _sharded(job: Job, what: str, **layout: Any) -> str:
-    error, share = _train(job, job.runtime(**layout))
-    require(share < 0.8, f"nothing is saved: this process holds {share:.0%} of the {what}")
-    return f"3 steps end within {error:.0e}, with {share:.0%} of the {what} in a process"
+def _sharded(job: Job, what: str, **layout: object) -> str:
+    error, held = _train(job, job.runtime(**layout))
+    require(held < 0.8, f"nothing is saved: this rank holds {held:.0%} of the {what}")
+    return f"3 steps end within {error:.0e}, with {held:.0%} of the {what} on a rank"
 
 
 def zero_1(job: Job) -> str:

@@ -1,4 +1,4 @@
-"""Tiny models and made-up rows, so that the kit needs no network."""
+"""Tiny models and synthetic examples, so that the kit needs no network."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _VOCABULARY = 64
 
 
 def tiny_model(family: str, dropout: float = 0.0) -> Any:
-    """A classifier or a language model, with the same weights each time."""
+    """Build a BERT classifier or a Llama language model, with the same weights each time."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
     # Weights as small as usual would leave attention and the activations nearly linear, and hide their faults.
     common = {**sizes, "vocab_size": _VOCABULARY, "max_position_embeddings": 512, "initializer_range": 0.2}
@@ -24,10 +24,10 @@ def tiny_model(family: str, dropout: float = 0.0) -> Any:
     return head.from_config(transformers.AutoConfig.for_model(family, pad_token_id=0, **common, **own))
 
 
-def tiny_batch(family: str, rows: int = 8, tokens: int = 16) -> dict[str, torch.Tensor]:
-    """Rows of uneven lengths, padded."""
+def tiny_batch(family: str, examples: int = 8, tokens: int = 16) -> dict[str, torch.Tensor]:
+    """Build a right-padded batch of examples of uneven lengths."""
     generator = torch.Generator().manual_seed(0)
-    mask = torch.arange(tokens) < tokens - torch.arange(rows)[:, None] % (tokens // 2)
-    ids = torch.randint(1, _VOCABULARY, (rows, tokens), generator=generator) * mask
-    labels = torch.arange(rows) % 3 if family == "bert" else ids.masked_fill(~mask, -100)
+    mask = torch.arange(tokens) < tokens - torch.arange(examples)[:, None] % (tokens // 2)
+    ids = torch.randint(1, _VOCABULARY, (examples, tokens), generator=generator) * mask
+    labels = torch.arange(examples) % 3 if family == "bert" else ids.masked_fill(~mask, -100)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}

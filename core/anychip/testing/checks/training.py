@@ -1,10 +1,12 @@
-"""Whole runs of the Trainer, against a plain loop on the CPU."""
+"""Checks of complete Trainer runs, against a plain loop on the CPU."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.utils import parameters_to_vector
+from transformers import PreTrainedModel
 
 from anychip import discovery
 from anychip.runtime import Runtime
@@ -15,29 +17,31 @@ from anychip.trainer import Trainer, TrainingArguments
 _STEPS = 3
 _RATE = 0.1
 _SGD = {"optim": "sgd", "learning_rate": _RATE, "lr_scheduler_type": "constant"}
-# With its usual epsilon, Adam makes a whole step of the rounding in a gradient that should be zero.
+# With its usual epsilon, Adam turns the rounding error in a zero gradient into a full-sized step.
 _ADAMW = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3, "save_strategy": "steps"}
 
 
-def _train(runtime: Runtime, model: Any, folder: Path, settings: dict[str, Any], resume: Path | None = None) -> Trainer:
-    """Each step takes all eight rows, in two pieces, so their order is of no account."""
+def _train(
+    runtime: Runtime, model: PreTrainedModel, folder: Path, settings: Mapping[str, object], resume: Path | None = None
+) -> Trainer:
+    """Train and save. Each step takes all eight examples, in two micro-batches, so their order does not matter."""
     batch = tiny_batch(model.config.model_type)
-    rows: Any = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+    examples: Any = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
     common: dict[str, Any] = {"per_device_train_batch_size": 4, "effective_batch_size": 8, "save_strategy": "no"}
     common.update(max_steps=_STEPS, save_steps=2, max_grad_norm=1.0, report_to="none", disable_tqdm=True)
     args = TrainingArguments(str(folder), **{**common, **settings})
-    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows, runtime=runtime)
+    trainer = Trainer(model, args, train_dataset=examples, eval_dataset=examples, runtime=runtime)
     trainer.train(resume)
     trainer.save_model()
     return trainer
 
 
-def _weights(model: Any, saved_in: Path | None = None) -> torch.Tensor:
+def _weights(model: PreTrainedModel, saved_in: Path | None = None) -> torch.Tensor:
     return parameters_to_vector((type(model).from_pretrained(saved_in) if saved_in else model).parameters()).detach()
 
 
 def _distance(found: torch.Tensor, expected: torch.Tensor, start: torch.Tensor) -> float:
-    """As a share of the way that the weights should have moved."""
+    """Return the weights' error, as a fraction of the distance that they should have moved."""
     return float((found - expected).norm() / (expected - start).norm())
 
 
@@ -61,7 +65,7 @@ def training(job: Job) -> str:
     return f"{_STEPS} steps of {' and '.join(FAMILIES)} end within {max(errors):.0e} of the CPU's, and evaluate alike"
 
 
-def _resumed_distance(job: Job, elsewhere: dict[str, Any], dropout: float) -> float:
+def _resumed_distance(job: Job, elsewhere: Mapping[str, object], dropout: float) -> float:
     first, second, model = job.folder / "first", job.folder / "second", tiny_model("bert", dropout)
     _train(job.runtime(), model, first, _ADAMW)
     _train(job.runtime(**elsewhere), tiny_model("bert", dropout), second, _ADAMW, resume=first / "checkpoint-2")
