@@ -73,9 +73,9 @@ def claimed(folder: Path, *, is_ours: bool) -> Iterator[None]:
         with ExitStack() as stack:
             try:
                 claim.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(claim))
+                stack.enter_context(locked(claim, shown_as=folder))
             except CheckpointError as error:
-                raise SettingError(str(error).replace(str(claim), str(folder))) from None
+                raise SettingError(str(error)) from None
             except OSError as error:
                 raise SettingError(f"Cannot write {folder} ({describe(error)}). Give another --output-dir.") from error
             yield
