@@ -12,7 +12,8 @@ import pytest
 import xxhash
 
 from anychip.cli import main
-from anychip.errors import DataError
+from anychip.errors import AnychipWarning, DataError
+from anychip.recipes import decoding
 from anychip.recipes.data import json_rows
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.cells import LONGEST_ROW, Column
@@ -96,9 +97,8 @@ def test_files_as_people_save_them(name, contents):
         ("a.csv", "", "has no rows"),
         ("a.csv", "text,label\nsome text\0,a\n", "line 2, has a NUL byte"),
         ("a.csv", CYRILLIC, "line 2, is not UTF-8.*--encoding"),
-        ("a.csv", "text,label\nbyło,a\n".encode("cp1250"), "line 2, is not UTF-8"),
-        ("a.csv", "text,label\ncafé,a\n".encode("mac-roman"), "line 2, is not UTF-8"),
         ("a.csv", "text,label\ncafé,a\n".encode() + b"caf\xe9,b\n", "line 3, is not UTF-8"),
+        ("a.csv", "\ufefftext,label\n".encode() + b"caf\xe9,b\n", "line 2, is not UTF-8"),
         ("a.jsonl", '{"text": "x", "label": 1}\n{"text": "y"\n', "line 2, is not valid JSON"),
         ("a.jsonl", '{"text": "x", "label": [1]}\n', "a list in the column 'label'"),
         ("a.jsonl", '{"text": "x", "label": 1, "label": 2}\n', "'label' stands twice"),
@@ -144,6 +144,46 @@ def test_a_tool_call_stays_as_written():
 
 def test_a_named_encoding_is_used():
     assert read("a.csv", CYRILLIC, encoding="cp1251") == [("жилищ", "1")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_named_encoding_leaves_a_unicode_file_alone(encoding):
+    assert read("a.csv", TABLE.encode(encoding), encoding="cp1251") == CLEAN
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), ("było", "cp1250"), ("café", "mac-roman")])
+def test_a_file_that_passes_for_windows_1252_gets_a_warning_until_its_encoding_is_named(text, encoding, recwarn):
+    contents = f"text,label\n{text},a\n".encode(encoding)
+    assert (read("a.csv", contents, encoding=encoding), recwarn.list) == ([(text, "a")], [])
+    with pytest.warns(AnychipWarning, match="line 2, is not UTF-8, so it is read as Windows-1252.*--encoding"):
+        read("a.csv", contents)
+
+
+def test_unusual_utf_8_is_not_taken_for_a_code_page():
+    text = "my card\u200b is lost, please help me today"
+    assert read("a.csv", f'text,label\n"{text}",a\n') == [(text, "a")]
+
+
+def test_a_byte_far_into_a_file_counts():
+    filler = (b"x" * 1000 + b",a\n") * 1100
+    assert len(filler) > decoding._CHUNK
+    with pytest.warns(AnychipWarning, match="line 1102, is not UTF-8"):
+        assert read("a.csv", b"text,label\n" + filler + b"caf\xe9,b\n")[-1] == ("café", "b")
+    with pytest.raises(DataError, match="line 1104, is not UTF-8.*--encoding"):
+        read("a.csv", TABLE.encode() + filler + b"caf\xe9,b\n")
+
+
+@pytest.mark.parametrize("shift", range(2))
+def test_an_emoji_may_lie_across_two_chunks_of_utf_16(shift):
+    text = "x" * shift + "😀" * (decoding._CHUNK // 4)
+    assert read("a.csv", f"text,label\n{text},a\n".encode("utf-16")) == [(text, "a")]
+
+
+@pytest.mark.parametrize("others", [[f"feature {n}" for n in range(12_000)], ["x" * 200_000]], ids=["many", "long"])
+def test_a_header_of_over_100_000_characters_is_read_to_its_end(others):
+    header, row = ",".join([*others, "text", "label"]), ",".join([*"0" * len(others), "hello", "a"])
+    assert len(header) > 100_000
+    assert read("a.csv", f"{header}\n{row}\n") == [("hello", "a")]
 
 
 def test_quotes_in_a_plain_tab_separated_file_are_text():

@@ -1,32 +1,28 @@
-"""Opens a text file in whatever encoding it was saved with, or says why that cannot be told."""
+"""Opens a text file in the encoding that it was saved with, or names the line that cannot be decoded."""
 
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, TextIO, cast
+from typing import BinaryIO, NamedTuple, TextIO, cast
+
+import charset_normalizer
 
 from anychip.errors import DataError, warn
 
 _CHUNK = 2**20
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-# What other code pages, and UTF-8 among them, look like when they are read as Windows-1252.
-_NOT_WESTERN = re.compile(
-    "[À-ÿ]{4}|[^\x00-\x7f\xa0]{5}"  # Whole words of accents: Cyrillic, Greek, East Asian.
-    "|[a-z][À-ÖØ-ÞŽŠŒŸ]|[a-z][øì][a-z]?[íì]"  # A capital inside a word: Mac Roman. Czech letters.
-    # A sign inside a word: DOS, Polish.
-    "|[A-Za-z][\xa1-\xac\xaf-\xb3\xb5\xb6\xb8-\xbf\u0192\u02c6\u02dc\u201a\u201e\u2020\u2021\u2030][A-Za-z]"
-    "|[ÂÃâ][^\x00-\x7fÀ-ÿ]"
-)
+_WITH_BYTE_ORDER_MARK = ["utf_16", "utf_32"]
+# Given every code page to choose from, charset_normalizer misreads English text with a few accents.
+_DETECTED = [*_WITH_BYTE_ORDER_MARK, "utf_8", "utf_16_le", "utf_16_be", "cp1252"]
+
+
+class _BadLine(NamedTuple):
+    number: int
+    cause: str
+    #: The bytes around it, or none if they are a stray byte and so no sign of another encoding.
+    sample: bytes
 
 
 def _open_bytes(path: Path) -> BinaryIO:
@@ -34,62 +30,54 @@ def _open_bytes(path: Path) -> BinaryIO:
 
 
 def chunks_of(path: Path) -> Iterator[bytes]:
+    """Yield a file's bytes a MiB at a time, unpacked if it is a `.gz`."""
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise DataError(f"{path} is a pipe or a device, and cannot be read twice. Save it as a file.")
         with _open_bytes(path) as file:
             while chunk := file.read(_CHUNK):
-                yield chunk
+                # Half of a UTF-16 surrogate pair at a chunk's end would rule that encoding out.
+                yield chunk + file.read(2) if 0xD8 <= max(chunk[-2:]) <= 0xDB else chunk
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the path.") from error
 
 
 def open_text(path: Path, encoding: str) -> TextIO:
-    """Every kind of line end is read as a newline."""
+    """Open a file as text, with every kind of line end read as a newline."""
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding)
 
 
 def find_encoding(path: Path, declared: str | None = None, remedy: str = "Save the file as UTF-8.") -> str:
-    """An encoding in which the whole file can be read. `declared` is for a file that is not Unicode."""
-    marked = _marked_encoding(next(chunks_of(path), b""))
-    if (line := _first_fault(path, marked or "utf-8")) is None:
-        return marked or "utf-8"
-    if marked or declared:
-        if not marked and declared and (line := _first_fault(path, declared)) is None:
-            return declared
-        name = (marked or declared or "").removesuffix("-sig").upper()
-        raise DataError(f"{path}, line {line}, is not text in {name}. {remedy}")
-    if _first_fault(path, "cp1252", _NOT_WESTERN) is not None:
-        raise DataError(f"{path}, line {line}, is not UTF-8, and its encoding cannot be told. {remedy}")
-    warn(f"{path}, line {line}, is not UTF-8, so it is read as Windows-1252. Not so? {remedy}")
-    return "cp1252"
+    """Return an encoding that decodes all of the file. `declared` applies to a file that is not Unicode."""
+    # charset_normalizer takes some valid UTF-8 for Windows-1252, such as a line with a zero-width space.
+    if (bad := _first_bad_line(path, "utf_8")) is None:
+        return "utf_8_sig"
+    candidates = _WITH_BYTE_ORDER_MARK if declared else _DETECTED
+    match = charset_normalizer.from_bytes(bad.sample, cp_isolation=candidates).best()
+    encoding = match.encoding if match and bad.sample else declared or "utf_8"
+    if still_bad := _first_bad_line(path, encoding):
+        raise DataError(f"{path}, line {still_bad.number}, {still_bad.cause}. {remedy}")
+    if encoding == "cp1252" and not declared:
+        warn(f"{path}, line {bad.number}, is not UTF-8, so it is read as Windows-1252. Not so? {remedy}")
+    return encoding
 
 
-def _marked_encoding(start: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows by the zero in each ASCII letter.
-    even, odd = start[0:200:2].count(0), start[1:200:2].count(0)
-    if max(even, odd) * 8 > len(start[:200]) and min(even, odd) * 4 < max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _first_fault(path: Path, encoding: str, unlikely: re.Pattern[str] | None = None) -> int | None:
-    """The first line that is not text in this encoding."""
+def _first_bad_line(path: Path, encoding: str) -> _BadLine | None:
+    """Find the first line that is not text in this encoding."""
     decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
+    line, only_ascii, chunk = 1, True, b""
     try:
         for chunk in chunks_of(path):
             text = decoder.decode(chunk)
-            if unlikely and (odd := unlikely.search(text)):
-                return line + text.count("\n", 0, odd.start())
-            if (zero := text.find("\0")) >= 0:
-                line += text.count("\n", 0, zero)
-                raise DataError(f"{path}, line {line}, has a NUL byte. Remove it, or save the file as text in UTF-8.")
+            if (nul := text.find("\0")) >= 0:
+                sample = chunk if chunk.count(0) > 1 else b""
+                return _BadLine(line + text.count("\n", 0, nul), "has a NUL byte that must be removed", sample)
             line += text.count("\n") or text.count("\r")
+            only_ascii = only_ascii and text.isascii()
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        return line + (error.object.count(b"\n", 0, error.start) or error.object.count(b"\r", 0, error.start))
+        before = error.object[: error.start]
+        line += before.count(b"\n") or before.count(b"\r")
+        sample = chunk if only_ascii and before.isascii() else b""
+        return _BadLine(line, f"is not {encoding.upper().replace('_', '-')}", sample)
     return None

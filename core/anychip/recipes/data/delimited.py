@@ -49,12 +49,13 @@ class Header:
 
 def find_header(path: Path, encoding: str, columns: Sequence[str]) -> Header | None:
     """The first line that names all the columns, or else the likeliest. Titles may stand above it."""
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW + 1))
     wanted = set(map(simplified, columns))
     delimiters = sorted(_DELIMITERS, key=lambda mark: mark != "\t") if ".tsv" in path.name.lower() else _DELIMITERS
     lines = ((number, line) for number, line in enumerate(lines_of(path, encoding), start=1) if line.strip())
     best: tuple[tuple[int, bool], Header] | None = None
     for number, line in islice(lines, _LINES_SEARCHED_FOR_HEADER):
-        readings = [_as_header(number, line[:100_000], delimiter) for delimiter in delimiters]
+        readings = [_as_header(number, line, delimiter) for delimiter in delimiters]
         found, header = max(
             ((len(wanted & set(map(simplified, each.names))), each) for each in readings),
             key=lambda reading: (reading[0], len(reading[1].names)),
@@ -105,7 +106,6 @@ def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: He
     def body() -> Iterator[str]:
         return islice(lines_of(path, encoding), header.line, None)
 
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
     plain = delimiter == "\t" and _quotes_are_text(body())
     reader = csv.reader(
         body(),
