@@ -13,9 +13,6 @@ import charset_normalizer
 from anychip.errors import DataError, warn
 
 _CHUNK = 2**20
-_WITH_BYTE_ORDER_MARK = ["utf_16", "utf_32"]
-# Given every code page to choose from, charset_normalizer misreads English text with a few accents.
-_DETECTED = [*_WITH_BYTE_ORDER_MARK, "utf_8", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 class _BadLine(NamedTuple):
@@ -52,7 +49,9 @@ def find_encoding(path: Path, declared: str | None = None, remedy: str = "Save t
     # charset_normalizer takes some valid UTF-8 for Windows-1252, such as a line with a zero-width space.
     if (bad := _first_bad_line(path, "utf_8")) is None:
         return "utf_8_sig"
-    candidates = _WITH_BYTE_ORDER_MARK if declared else _DETECTED
+    # Given more to choose from, it takes English with a few accents for another code page, or for UTF-16.
+    unmarked = ["utf_8", "utf_16_le", "utf_16_be"] if b"\0" in bad.sample else ["cp1252"]
+    candidates = ["utf_16", "utf_32", *([] if declared else unmarked)]
     match = charset_normalizer.from_bytes(bad.sample, cp_isolation=candidates).best()
     encoding = match.encoding if match and bad.sample else declared or "utf_8"
     if still_bad := _first_bad_line(path, encoding):
