@@ -106,7 +106,7 @@ def test_files_as_people_save_them(name, contents):
         ("a.json", '[{"text": "x", "label": 1},\n{"text": "y", "label": NaN}]', "line 2, has nothing"),
         ("a.json", '[{"text": "x", "label": 1}', "is missing"),
         ("a.json", json.dumps({"train": OBJECTS, "test": OBJECTS}), "unclear which to read"),
-        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.parquet", "PAR1", "not a complete Parquet file"),
         ("a.xlsx", "", "Cannot tell the format"),
         pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
     ],
@@ -226,6 +226,13 @@ def test_decimal_marks(delimiter, written, settings, expected):
         assert [number for _, number in read("a.csv", contents, columns, **settings)] == expected
 
 
+def test_a_total_under_a_regressions_rows_gets_a_warning():
+    columns = {"text": Column("text"), "label": Column("y", "number")}
+    for _ in ("read", "cached"):
+        with pytest.warns(AnychipWarning, match="a.csv, line 4, looks like a total"):
+            assert len(read("a.csv", "text,y\none,1\ntwo,2\nTotal,3\n", columns)) == 3
+
+
 def test_parquet_saved_folders_and_the_hub_give_the_names_of_classes(monkeypatch):
     features = datasets.Features(text=datasets.Value("string"), Label=datasets.ClassLabel(names=["null", "007"]))
     table = datasets.Dataset.from_dict({"text": ["café, y", "NA"], "Label": [1, 0]}, features)
@@ -244,7 +251,7 @@ def test_parquet_saved_folders_and_the_hub_give_the_names_of_classes(monkeypatch
         load(dataset="both", eval_split="test")
 
 
-def test_held_out_rows_are_whole_groups_with_a_share_of_each_label():
+def test_held_out_examples_are_complete_groups_with_a_fraction_of_each_label():
     rows = [(f"text {n}", "rare" if n == 0 else "ab"[n < 40], f"group {n // 4}") for n in range(120)]
     Path("a.csv").write_text("\n".join(map(",".join, [("text", "label", "group"), *rows])))
     data = load(train_file="a.csv", eval_fraction=0.1)

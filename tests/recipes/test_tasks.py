@@ -73,11 +73,11 @@ def test_evaluation_alone_keeps_the_models_labels(capsys):
 def test_caps_say_how_much_they_cut(capsys):
     assert main(train_command("--max-train-rows=10", "--max-length=2", "--eval-file=", "--dry-run")) == 0
     shown = capsys.readouterr()
-    assert "leaves out 14 of 24 rows" in shown.err
-    assert "10 of 10 rows" in shown.err
+    assert "leaves out 14 of 24 examples" in shown.err
+    assert "10 of 10 examples" in shown.err
     assert "held out of" in shown.out
     assert main(train_command("--max-length=3", "--dry-run")) == 0
-    assert "are cut" not in capsys.readouterr().err
+    assert "are truncated" not in capsys.readouterr().err
 
 
 def test_the_loss_is_on_the_completion_only_and_is_not_smoothed():
@@ -111,7 +111,7 @@ def test_a_lora_classifier_keeps_its_head():
     assert [classify(text)[0]["label"] for text in ("apple pear", "car bus")] == ["NA", "007"]
 
 
-def test_a_decoder_classifies_each_row_as_it_would_alone(capsys):
+def test_a_decoder_classifies_each_example_as_it_would_alone(capsys):
     commands.write_language_model()
     transformers.AutoTokenizer.from_pretrained("lm", padding_side="left").save_pretrained("lm")
     transformers.AutoConfig.from_pretrained("lm", pad_token_id=0).save_pretrained("lm")
@@ -155,7 +155,9 @@ def test_blocks_lose_no_token():
 
 def test_a_long_prompt_loses_its_start_and_keeps_its_completion():
     tokenizer = commands.write_language_model()
-    [((ids, labels), cut)] = sequences.Completions(tokenizer, 6, "").encode(["apple pear plum car bus"], ["is red"])
+    [((ids, labels), cut)] = sequences.CompletionEncoder(tokenizer, 6, "").encode(
+        ["apple pear plum car bus"], ["is red"]
+    )
     assert (tokenizer.decode(ids), labels[:3], cut) == ("[BOS] car bus is red [EOS]", [-100] * 3, True)
 
 
@@ -216,14 +218,14 @@ def test_the_two_losses_add_by_their_weights_on_any_layout():
     runs = {
         "language": ["--choice-loss-weight=0"],
         "choice": ["--lm-loss-weight=0"],
-        "whole": ["--lm-loss-weight=2", "--choice-loss-weight=3"],
-        "pieces": ["--from-run=whole", "--effective-batch-size=5", "--per-device-train-batch-size=2"],
+        "full": ["--lm-loss-weight=2", "--choice-loss-weight=3"],
+        "micro": ["--from-run=full", "--effective-batch-size=5", "--per-device-train-batch-size=2"],
     }
     assert [main([*command, *flags, f"--output-dir={name}"]) for name, flags in runs.items()] == [0] * 4
-    language, choice, whole, _ = (results(name)["train_loss"] for name in runs)
+    language, choice, full, _ = (results(name)["train_loss"] for name in runs)
     assert choice == pytest.approx(math.log(3), abs=0.01)
-    assert whole == pytest.approx(2 * language + 3 * choice)
-    torch.testing.assert_close(weights("pieces"), weights("whole"), atol=1e-6, rtol=0)
+    assert full == pytest.approx(2 * language + 3 * choice)
+    torch.testing.assert_close(weights("micro"), weights("full"), atol=1e-6, rtol=0)
 
 
 def test_early_stopping_keeps_the_best_model(capsys):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -18,7 +19,7 @@ Logs = Sequence[dict[str, Any]]
 
 
 def marks(logs: Logs) -> dict[str, list[int]]:
-    """The steps at which a run was resumed, and the logs by which more steps had been split or skipped."""
+    """Return the steps at which a run was resumed, and the logs by which more steps had been split or skipped."""
     found: dict[str, list[int]] = {name: [] for name in _MARK_STYLES}
     counts: dict[str, int] = {}
     for entry in logs:
@@ -55,7 +56,7 @@ def draw(logs: Logs, title: str) -> Figure:
     return figure
 
 
-def _plot(axis: Any, name: str, points: dict[int, float]) -> None:
+def _plot(axis: Axes, name: str, points: dict[int, float]) -> None:
     if not points:
         return
     evaluated = name.startswith("eval_")

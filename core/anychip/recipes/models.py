@@ -2,19 +2,22 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from anychip.errors import AnychipError, SettingError, describe, suggestion, warn
 from anychip.recipes.settings.job import Job
+
+Tokenizer = PreTrainedTokenizerBase
 
 _NO_LIMIT = 2**20
 #: How alike two names must be for one to be a slip.
@@ -22,9 +25,9 @@ _MISSPELT = 0.85
 
 
 @dataclass(frozen=True)
-class Loaded:
-    model: Any
-    tokenizer: Any
+class LoadedModel:
+    model: PreTrainedModel
+    tokenizer: Tokenizer
     #: The ids of the tokens that were added.
     new_tokens: list[int]
     #: The weights that the saved model lacked, and that start at random.
@@ -49,12 +52,12 @@ def _from_hub(job: Job) -> dict[str, Any]:
     return {"trust_remote_code": job.trust_remote_code, "revision": job.model_revision or "main"}
 
 
-def _loading_model(job: Job) -> Any:
+def _loading_model(job: Job) -> AbstractContextManager[None]:
     remedy = "Give a name on the Hugging Face Hub, or a folder with a saved model and tokenizer."
     return _loading(f"the model {job.model or job.model_config!r}", remedy)
 
 
-def load_config(job: Job) -> Any:
+def load_config(job: Job) -> PretrainedConfig:
     overrides = job.config_overrides or {}
     if job.model and Path(job.model, "adapter_config.json").exists() and not Path(job.model, "config.json").exists():
         raise SettingError(f"{job.model} holds only LoRA adapters. Give the folder of its finished run as --model.")
@@ -65,10 +68,10 @@ def load_config(job: Job) -> Any:
         config, unknown = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_from_hub(job), **overrides)
     for key in unknown.keys() & overrides.keys():
         raise SettingError(f"--config-overrides has {key!r}, which {name} lacks.{suggestion(key, config.to_dict())}")
-    return config
+    return cast(PretrainedConfig, config)
 
 
-def _config_from(values: dict[str, Any]) -> Any:
+def _config_from(values: dict[str, Any]) -> PretrainedConfig:
     if "model_type" not in values:
         raise SettingError("--model-config has no model_type. Give one, such as gpt2.")
     config, usual = AutoConfig.for_model(**values), AutoConfig.for_model(values["model_type"])
@@ -81,7 +84,7 @@ def _config_from(values: dict[str, Any]) -> Any:
     return config
 
 
-def _load_tokenizer(job: Job) -> Any:
+def _load_tokenizer(job: Job) -> Tokenizer:
     name = job.tokenizer or job.model or str(job.model_config)
     name = str(Path(name).parent) if Path(name).is_file() else name
     remedy = "Save one beside the model with tokenizer.save_pretrained, or give --tokenizer."
@@ -93,8 +96,8 @@ def _load_tokenizer(job: Job) -> Any:
     return tokenizer
 
 
-def load_model(job: Job, auto_class: Any, config: Any) -> Loaded:
-    """In fp32, with room for every token. The same seed gives the same new weights."""
+def load_model(job: Job, auto_class: Any, config: PretrainedConfig) -> LoadedModel:
+    """Load the model in fp32, with an embedding for every token. The same seed gives the same new weights."""
     tokenizer = _load_tokenizer(job)
     known = len(tokenizer)
     tokenizer.add_tokens(job.special_tokens or [], special_tokens=True)
@@ -117,14 +120,14 @@ def load_model(job: Job, auto_class: Any, config: Any) -> Loaded:
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=job.trust_remote_code)
     if len(tokenizer) > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(len(tokenizer))
-    # A classifier finds a row's last token by this id.
+    # A classifier finds an example's last token by this id.
     for settings in (model.config, getattr(model, "generation_config", None)):
         if settings is not None:
             settings.pad_token_id = tokenizer.pad_token_id
-    return Loaded(model, tokenizer, list(range(known, len(tokenizer))), untrained)
+    return LoadedModel(model, tokenizer, list(range(known, len(tokenizer))), untrained)
 
 
-def longest_input(job: Job, loaded: Loaded) -> int:
+def longest_input(job: Job, loaded: LoadedModel) -> int:
     model = loaded.model
     positions = getattr(model.config, "max_position_embeddings", None) or 0
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
@@ -136,15 +139,15 @@ def longest_input(job: Job, loaded: Loaded) -> int:
     return job.max_length or int(min(loaded.tokenizer.model_max_length, limit))
 
 
-def _peft() -> Any:
+def _peft() -> ModuleType:
     try:
         return import_module("peft")
     except ImportError as error:
         raise SettingError("LoRA needs peft. Install anychip's `lora` extra.") from error
 
 
-def choose_trained_weights(job: Job, loaded: Loaded, peft_task: str) -> Any:
-    """The model to train: with its lower layers frozen, and inside its adapters."""
+def choose_trained_weights(job: Job, loaded: LoadedModel, peft_task: str) -> nn.Module:
+    """Return the model to train, with its lower layers frozen, and inside its adapters."""
     lower = _lower_modules(job, loaded) if job.freeze_layers else []
     model = _with_lora(job, loaded, peft_task) if job.lora else loaded.model
     for module in lower:
@@ -154,7 +157,7 @@ def choose_trained_weights(job: Job, loaded: Loaded, peft_task: str) -> Any:
     return model
 
 
-def _lower_modules(job: Job, loaded: Loaded) -> list[nn.Module]:
+def _lower_modules(job: Job, loaded: LoadedModel) -> list[nn.Module]:
     base = loaded.model.base_model
     depth = getattr(loaded.model.config, "num_hidden_layers", None)
     layers = next((found for found in base.modules() if isinstance(found, nn.ModuleList) and len(found) == depth), None)
@@ -169,23 +172,24 @@ def _lower_modules(job: Job, loaded: Loaded) -> list[nn.Module]:
         if module not in inside and (isinstance(module, nn.Embedding) or name.endswith("embeddings"))
     ]
     if loaded.new_tokens:  # They have yet to be learnt.
-        embeddings = [module for module in embeddings if base.get_input_embeddings() not in set(module.modules())]
+        words = loaded.model.get_input_embeddings()
+        embeddings = [module for module in embeddings if words not in set(module.modules())]
     return [*embeddings, *layers[: job.freeze_layers]]
 
 
-def _with_lora(job: Job, loaded: Loaded, task: str) -> Any:
+def _with_lora(job: Job, loaded: LoadedModel, task: str) -> nn.Module:
     peft, model = _peft(), loaded.model
     names = {module: name for name, module in model.named_modules()}
     words, output = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [words] if output is None or output.weight is words.weight else [words, output]
-    # What starts at random must be trained whole, and saved with the adapters.
-    whole = sorted({name.rpartition(".")[0] for name in loaded.untrained})
+    # What starts at random must be trained in full, and saved with the adapters.
+    in_full = sorted({name.rpartition(".")[0] for name in loaded.untrained})
     linear = [
         name
         for module, name in names.items()
         if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
         and name.startswith(f"{names[model.base_model]}.")
-        and name not in whole
+        and name not in in_full
     ]
     config = peft.LoraConfig(
         task_type=task,
@@ -193,12 +197,12 @@ def _with_lora(job: Job, loaded: Loaded, task: str) -> Any:
         lora_alpha=2 * job.lora_rank if job.lora_alpha is None else job.lora_alpha,
         lora_dropout=job.lora_dropout,
         target_modules=_targets(job.lora_targets, linear),
-        modules_to_save=whole or None,
+        modules_to_save=in_full or None,
         trainable_token_indices={names[table]: loaded.new_tokens for table in tables} if loaded.new_tokens else None,
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer.
-        return peft.get_peft_model(model, config)
+        return cast(nn.Module, peft.get_peft_model(model, config))
 
 
 def _targets(asked: list[str] | None, linear: list[str]) -> list[str]:
@@ -212,8 +216,9 @@ def _targets(asked: list[str] | None, linear: list[str]) -> list[str]:
     return targets
 
 
-def merged(base: Any, adapter: Path) -> Any:
-    """An ordinary model, which loads without peft."""
+def merged(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:
+    """Merge saved adapters into an ordinary model, which loads without peft."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")
-        return _peft().PeftModel.from_pretrained(base, str(adapter), torch_device="cpu").merge_and_unload()
+        adapted = _peft().PeftModel.from_pretrained(base, str(adapter), torch_device="cpu")
+        return cast(PreTrainedModel, adapted.merge_and_unload())

@@ -1,13 +1,13 @@
-"""The optimizers and the schedule that transformers has no names for."""
+"""Builds the optimizers and the schedule that transformers has no names for."""
 
 import ast
 import inspect
 import math
 import pkgutil
-from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
+from transformers import TrainingArguments
 from transformers.optimization import Adafactor
 
 from anychip.errors import SettingError, describe, suggestion
@@ -24,15 +24,15 @@ OPTIMIZERS: dict[str, type[torch.optim.Optimizer]] = {
 _OTHER_NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
 
 
-def optimizer_for(name: str, args: Any) -> tuple[type[torch.optim.Optimizer], dict[str, Any]] | None:
-    """The class and its keywords, or `None` to leave both to transformers."""
+def optimizer_for(name: str, args: TrainingArguments) -> tuple[type[torch.optim.Optimizer], dict[str, object]] | None:
+    """Return the optimizer's class and keywords, or `None` to leave both to transformers."""
     is_path = "." in name or ":" in name
     # transformers would pass over the `optim_args` of its plain optimizers.
     if not is_path and name != "adam" and not (args.optim_args and _OTHER_NAMES.get(name, name) in OPTIMIZERS):
         return None
     cls = _imported(name) if is_path else OPTIMIZERS[_OTHER_NAMES.get(name, name)]
     accepted = inspect.signature(cls).parameters
-    keywords: dict[str, Any] = {"lr": args.learning_rate}
+    keywords: dict[str, object] = {"lr": args.learning_rate}
     if issubclass(cls, Adafactor):
         keywords.update(scale_parameter=False, relative_step=False)
     elif cls.__module__.startswith("torch.") and {"betas", "eps"} <= accepted.keys():
@@ -58,8 +58,8 @@ def _imported(path: str) -> type[torch.optim.Optimizer]:
     return found
 
 
-def _keywords(text: str) -> dict[str, Any]:
-    def value(node: ast.expr) -> Any:
+def _keywords(text: str) -> dict[str, object]:
+    def value(node: ast.expr) -> object:
         if isinstance(node, ast.Name):
             return {"true": True, "false": False, "null": None}.get(node.id, node.id)
         return ast.literal_eval(node)
@@ -73,8 +73,10 @@ def _keywords(text: str) -> dict[str, Any]:
         raise SettingError(f'--optim-args is {text!r}. Give it as "momentum=0.9, nesterov=true".') from None
 
 
-def cyclical_schedule(optimizer: torch.optim.Optimizer, steps: int, warmup: int, options: dict[str, Any]) -> LambdaLR:
-    """After the warm-up, triangles: from the learning rate down to `min_lr_rate` of it, and back."""
+def cyclical_schedule(
+    optimizer: torch.optim.Optimizer, steps: int, warmup: int, options: dict[str, object]
+) -> LambdaLR:
+    """Build a schedule of triangles after the warm-up: from the learning rate down to `min_lr_rate` of it, and back."""
     defaults = {"cycle_steps": max(2, math.ceil((steps - warmup) / 3.5)), "min_lr_rate": 0.1}
     cycle, floor, *unknown = {**defaults, **options}.values()
     if unknown or not (isinstance(cycle, int) and cycle >= 2 and isinstance(floor, int | float) and 0 <= floor <= 1):
@@ -83,9 +85,9 @@ def cyclical_schedule(optimizer: torch.optim.Optimizer, steps: int, warmup: int,
             "min_lr_rate, from 0 to 1."
         )
 
-    def share(step: int) -> float:
+    def factor(step: int) -> float:
         if step < warmup:
             return step / warmup
         return float(floor + (1 - floor) * abs(1 - 2 * ((step - warmup) % cycle) / cycle))
 
-    return LambdaLR(optimizer, share)
+    return LambdaLR(optimizer, factor)

@@ -1,4 +1,4 @@
-"""The output folder: choosing it, guarding it, and knowing what anychip wrote there."""
+"""Chooses the output folder, guards it, and keeps track of what anychip wrote there."""
 
 import itertools
 import os
@@ -25,7 +25,7 @@ _WILL_BE_WRITTEN = re.compile(
 
 
 def wanted_checkpoint(settings: Settings) -> Path | bool:
-    """A checkpoint's path, or whether to resume from the newest."""
+    """Return a checkpoint's path, or whether to resume from the newest."""
     wanted = str(settings["resume_from_checkpoint"])
     if wanted.lower() in ("none", "false", "true", "auto"):
         return wanted.lower() in ("true", "auto")
@@ -33,7 +33,7 @@ def wanted_checkpoint(settings: Settings) -> Path | bool:
 
 
 def choose_folder(settings: Settings) -> Path:
-    """The folder that was asked for, that of the run to resume, or a new dated one."""
+    """Return the folder that was asked for, that of the run to resume, or a new dated one."""
     if settings["output_dir"]:
         return Path(settings["output_dir"]).expanduser()
     if isinstance(checkpoint := wanted_checkpoint(settings), Path):
@@ -65,7 +65,7 @@ def _require_folder(folder: Path) -> None:
 
 @contextmanager
 def claimed(folder: Path, *, is_ours: bool) -> Iterator[None]:
-    """Keeps other commands out from the first check to the last file. Folders made for it go if they stay empty."""
+    """Keep other commands out from the first check to the last file. Folders made for it go if they stay empty."""
     _require_folder(folder)
     claim = folder / _CLAIM
     made = [claim, *[folder] * is_ours, *(path for path in claim.parents if not path.exists())]
@@ -90,7 +90,7 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 def continues_run(folder: Path, settings: Settings) -> bool:
-    """Whether the checkpoint to resume is one of this folder's."""
+    """Tell whether the checkpoint to resume is one of this folder's."""
     if isinstance(wanted := wanted_checkpoint(settings), Path):
         return wanted.parent.resolve() in map(Path.resolve, history.homes(folder))
     return wanted and bool(checkpoints_in(folder))
@@ -104,6 +104,7 @@ def earlier_record(folder: Path) -> Record | None:
 
 
 def check_folder(folder: Path, settings: Settings) -> None:
+    """Refuse a folder in which the run would replace files that it may not."""
     _require_folder(folder)
     if settings["eval_only"] and wanted_checkpoint(settings):
         raise SettingError("--eval-only resumes nothing. Give the checkpoint as --model.")
@@ -134,7 +135,7 @@ def check_folder(folder: Path, settings: Settings) -> None:
 
 
 def clear_earlier_run(folder: Path) -> None:
-    """Removes the files that the folder's record lists, and the checkpoints that hold nothing else."""
+    """Remove the files that the folder's record lists, and the checkpoints that hold nothing else."""
     earlier = earlier_record(folder)
     for name in _contents(folder).keys() & set(earlier.files if earlier else ()):
         (folder / name).unlink()
@@ -153,7 +154,7 @@ def _contents(folder: Path) -> dict[str, tuple[int, int]]:
 
 @contextmanager
 def noting_files(folder: Path, record: Record) -> Iterator[None]:
-    """Lists in the record what is written meanwhile, since a tokenizer names its own files."""
+    """List in the record what is written meanwhile, since a tokenizer names its own files."""
     before = _contents(folder)
     try:
         yield

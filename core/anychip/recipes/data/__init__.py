@@ -1,1 +1,1 @@
-"""From files and data sets to checked rows, cached as `datasets` tables."""
+"""Reads files and data sets into checked examples, cached as `datasets` tables."""

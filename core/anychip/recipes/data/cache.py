@@ -1,4 +1,4 @@
-"""Tables on disk that are made once, and then mapped into memory by `datasets`."""
+"""Writes Arrow tables to disk once, for `datasets` to map into memory."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import datasets
 import pyarrow as pa
@@ -18,13 +18,22 @@ from anychip.errors import DataError
 #: Part of every key. Raise it when the same input comes to give other rows or tokens.
 FORMAT_VERSION = 1
 
+#: Some rows of a table, by column.
 Batch = dict[str, list[Any]]
-#: What was found while a table was made, such as how many rows were cut. It is kept beside the table.
-Facts = dict[str, Any]
 
 
-def digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=repr).encode())
+class TableFacts(TypedDict, total=False):
+    """What was found while a table was made. It is kept beside the table."""
+
+    fingerprint: str
+    #: Rows without text.
+    blank: int
+    #: The last line that looks like a spreadsheet's total.
+    total: int
+    #: Examples that were truncated.
+    cut: int
+    #: Examples with no token to predict.
+    dropped: int
 
 
 @dataclass(frozen=True)
@@ -39,15 +48,16 @@ class Cache:
         return cls(Path(folder).expanduser() if folder else Path(home).expanduser() / "anychip", ignored)
 
     def table(
-        self, key: Any, schema: dict[str, Any], make: Callable[[Facts], Iterator[Batch]]
-    ) -> tuple[datasets.Dataset, Facts]:
-        """`key` is all that the table depends on."""
-        path = self.folder / f"{digest([FORMAT_VERSION, key])}.arrow"
+        self, key: object, schema: dict[str, pa.DataType], make: Callable[[TableFacts], Iterator[Batch]]
+    ) -> tuple[datasets.Dataset, TableFacts]:
+        """Return the cached table, or write the batches of `make` first. `key` is all that the table depends on."""
+        described = json.dumps([FORMAT_VERSION, key], sort_keys=True, default=repr)
+        path = self.folder / f"{xxhash.xxh3_128_hexdigest(described.encode())}.arrow"
         if not self.ignored:
             with suppress(OSError, ValueError, KeyError):  # Missing or damaged.
                 return _read(path)
         partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        facts: Facts = {}
+        facts = TableFacts(blank=0, cut=0, dropped=0)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             columns = pa.schema(schema)
@@ -68,8 +78,8 @@ class Cache:
         return _read(path)
 
 
-def _read(path: Path) -> tuple[datasets.Dataset, Facts]:
+def _read(path: Path) -> tuple[datasets.Dataset, TableFacts]:
     facts = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
     if path.stat().st_size != facts["bytes"]:
-        raise ValueError(f"{path} is not whole")
+        raise ValueError(f"{path} is incomplete")
     return datasets.Dataset.from_file(str(path)), facts

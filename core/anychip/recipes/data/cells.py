@@ -7,14 +7,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Literal
 
 from anychip.errors import DataError, suggestion
 
 #: The limit for one row, in characters.
 LONGEST_ROW = 2**22
 
-Kind = Literal["text", "label", "number", "texts", "messages"]
+#: The line or number at which a row starts, and its values in the columns that were asked for.
+Row = tuple[int, list[object]]
 
 _BROKEN_PAIR = re.compile("[\ud800-\udfff]")
 _ROLES = {"human": "user", "gpt": "assistant"}
@@ -23,15 +24,15 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 @dataclass(frozen=True)
 class Column:
     name: str
-    kind: Kind = "text"
+    kind: Literal["text", "label", "number", "texts", "messages"] = "text"
 
 
 class JsonNumber(str):
     """A number in a JSON file, as it was written."""
 
 
-class Unusable(ValueError):
-    """Says what a column has, and the remedy."""
+class UnusableValue(ValueError):
+    """A value that its column cannot hold. The arguments are what was found, and the remedy."""
 
     def __init__(self, found: str, remedy: str = "Correct it, or remove the row.") -> None:
         super().__init__(found, remedy)
@@ -39,7 +40,7 @@ class Unusable(ValueError):
 
 def too_long(where: str) -> DataError:
     return DataError(
-        f"{where} starts a row of more than {LONGEST_ROW:,} characters, which is the limit. Cut it into several, "
+        f"{where} starts a row of more than {LONGEST_ROW:,} characters, which is the limit. Split it into several, "
         "or close a quote that was left open."
     )
 
@@ -49,7 +50,7 @@ def simplified(name: str) -> str:
 
 
 def find_column(column: str, names: Sequence[str], where: str) -> str:
-    """The name that a column has in the file, where case and spaces may differ."""
+    """Return the name that a column has in the file, where case and spaces may differ."""
     matches = [n for n in names if n == column] or [n for n in names if simplified(n) == simplified(column)]
     if len(matches) > 1:
         raise DataError(f"{where} has the column {column!r} {len(matches)} times. Rename all but one.")
@@ -59,61 +60,61 @@ def find_column(column: str, names: Sequence[str], where: str) -> str:
     return matches[0]
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if is_blank(value):
-        raise Unusable("nothing", "Give it a value, or remove the row.")
+        raise UnusableValue("nothing", "Give it a value, or remove the row.")
     if isinstance(value, str):
         if not value.isascii() and _BROKEN_PAIR.search(value):
-            raise Unusable("half of a Unicode pair", "Remove the broken \\u escape.")
+            raise UnusableValue("half of a Unicode pair", "Remove the broken \\u escape.")
         return str(value)
     if isinstance(value, bool | int | float):
         return json.dumps(value)
-    raise Unusable(f"a {type(value).__name__}")
+    raise UnusableValue(f"a {type(value).__name__}")
 
 
-def as_label(value: Any) -> str:
+def as_label(value: object) -> str:
     # A table with a gap in it turns its whole numbers into 1.0 and 2.0.
     is_number = isinstance(value, JsonNumber | float)
     return re.sub(r"\.0+$", "", as_text(value)) if is_number else as_text(value).strip()
 
 
-def as_texts(value: Any) -> list[str]:
+def as_texts(value: object) -> list[str]:
     if isinstance(value, list) and not value:
-        raise Unusable("an empty list")
+        raise UnusableValue("an empty list")
     return [as_text(item) for item in (value if isinstance(value, list) else [value])]
 
 
-def as_messages(value: Any) -> str:
-    """As JSON, since messages may have any further keys."""
+def as_messages(value: object) -> str:
+    """Return a chat as JSON text, since its messages may have any further keys."""
     shape = 'Give a list such as [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}].'
     try:
         messages = json.loads(as_text(value)) if isinstance(value, str) or value is None else value
     except (json.JSONDecodeError, RecursionError):
-        raise Unusable("text that is not JSON", shape) from None
+        raise UnusableValue("text that is not JSON", shape) from None
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise Unusable("no list of messages", shape)
+        raise UnusableValue("no list of messages", shape)
     tidy = []
     for message in messages:
         role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
         if not isinstance(role, str) or not (isinstance(content, str) or message.get("tool_calls")):
-            raise Unusable("a message without a role and a text", shape)
+            raise UnusableValue("a message without a role and a text", shape)
         role = role.strip().lower()
         named = ("role", "content", "from", "value")
         others = {key: _with_numbers(item) for key, item in message.items() if item is not None and key not in named}
         tidy.append({"role": _ROLES.get(role, role), "content": content or "", **dict(sorted(others.items()))})
     if not any(message["role"] == "assistant" for message in tidy):
-        raise Unusable("no message from the assistant", "Add the answer to learn, or remove the row.")
+        raise UnusableValue("no message from the assistant", "Add the answer to learn, or remove the row.")
     return as_text(json.dumps(tidy, ensure_ascii=False, default=str))
 
 
-def _with_numbers(value: Any) -> Any:
-    """A tool's arguments are data, in which a number is a number."""
+def _with_numbers(value: object) -> object:
+    """Turn each `JsonNumber` back into a number, as a tool's arguments need."""
     if isinstance(value, dict):
         return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -127,8 +128,8 @@ _NUMBERS = {
 }
 
 
-def _readings(value: Any) -> dict[str, float]:
-    """The number that a value is with each decimal mark that it may have."""
+def _readings(value: object) -> dict[str, float]:
+    """Map each decimal mark that a value may have to the number that it then is."""
     if isinstance(value, JsonNumber | int | float | Decimal) and not is_blank(value):
         return dict.fromkeys(_NUMBERS, float(value))
     text = " ".join(as_text(value).replace("\u2212", "-").split())
@@ -140,23 +141,23 @@ def _readings(value: Any) -> dict[str, float]:
     return found
 
 
-def find_decimal_mark(values: Iterable[Any]) -> str | None:
-    """From the first value that can be read in only one way."""
+def find_decimal_mark(values: Iterable[object]) -> str | None:
+    """Return the decimal mark of the first value that can be read in only one way."""
     for value in values:
-        with suppress(Unusable):
+        with suppress(UnusableValue):
             if len(marks := _readings(value)) == 1:
                 return next(iter(marks))
     return None
 
 
-def as_number(value: Any, mark: str | None, points_are_decimal: bool) -> float:
-    """`mark` is the column's decimal mark, if that is known."""
+def as_number(value: object, mark: str | None, points_are_decimal: bool) -> float:
+    """Read a value as a number. `mark` is the column's decimal mark, if that is known."""
     readings = _readings(value)
     if not readings or not all(abs(number) < 3e38 for number in readings.values()):
-        raise Unusable(f"{str(value)[:40]!r}, which is not a number,")
+        raise UnusableValue(f"{str(value)[:40]!r}, which is not a number,")
     if mark is not None and mark not in readings:
-        raise Unusable(f"{value!r}, though the decimal mark is a {mark}", "Write all the numbers in one way.")
-    if mark is None and len(set(readings.values())) > 1 and not (points_are_decimal and "," not in value):
+        raise UnusableValue(f"{value!r}, though the decimal mark is a {mark}", "Write all the numbers in one way.")
+    if mark is None and len(set(readings.values())) > 1 and not (points_are_decimal and "," not in str(value)):
         both = " or ".join(f"{number:g}" for number in readings.values())
-        raise Unusable(f"{value!r}, which may be {both},", "Give --decimal-mark point or --decimal-mark comma.")
+        raise UnusableValue(f"{value!r}, which may be {both},", "Give --decimal-mark point or --decimal-mark comma.")
     return readings[mark] if mark else next(iter(readings.values()))

@@ -6,18 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from anychip.errors import DataError
-from anychip.recipes.data.cells import LONGEST_ROW, find_column, simplified, too_long
+from anychip.recipes.data.cells import LONGEST_ROW, Row, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
-
-#: Where a row starts, and its values in the columns that were asked for.
-Row = tuple[int, list[Any]]
 
 _DELIMITERS = (",", "\t", ";", "|")
 _LINES_SEARCHED_FOR_HEADER = 100
-_WHOLE_QUOTED_VALUE = re.compile(r'"[^"]*(""[^"]*)*"')
+_COMPLETE_QUOTED_VALUE = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
 def lines_of(path: Path, encoding: str) -> Iterator[str]:
@@ -30,7 +26,7 @@ def lines_of(path: Path, encoding: str) -> Iterator[str]:
 
 
 def text_rows(path: Path, encoding: str) -> Iterator[Row]:
-    """Empty lines between others part paragraphs, and go with the line that follows."""
+    """Yield each line that has text, after the empty lines that part it from the last paragraph."""
     last = None
     for number, line in enumerate(lines_of(path, encoding), start=1):
         if line.strip():
@@ -39,7 +35,7 @@ def text_rows(path: Path, encoding: str) -> Iterator[Row]:
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     line: int
     delimiter: str
     names: list[str]
@@ -47,13 +43,13 @@ class Header:
     spaced: bool
 
 
-def find_header(path: Path, encoding: str, columns: Sequence[str]) -> Header | None:
-    """The first line that names all the columns, or else the likeliest. Titles may stand above it."""
+def find_header(path: Path, encoding: str, columns: Sequence[str]) -> CsvHeader | None:
+    """Find the first line that names all the columns, or else the likeliest. Titles may stand above it."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW + 1))
     wanted = set(map(simplified, columns))
     delimiters = sorted(_DELIMITERS, key=lambda mark: mark != "\t") if ".tsv" in path.name.lower() else _DELIMITERS
     lines = ((number, line) for number, line in enumerate(lines_of(path, encoding), start=1) if line.strip())
-    best: tuple[tuple[int, bool], Header] | None = None
+    best: tuple[tuple[int, bool], CsvHeader] | None = None
     for number, line in islice(lines, _LINES_SEARCHED_FOR_HEADER):
         readings = [_as_header(number, line, delimiter) for delimiter in delimiters]
         found, header = max(
@@ -70,25 +66,25 @@ def find_header(path: Path, encoding: str, columns: Sequence[str]) -> Header | N
     return best[1] if best else None
 
 
-def _as_header(number: int, line: str, delimiter: str) -> Header:
+def _as_header(number: int, line: str, delimiter: str) -> CsvHeader:
     names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     while names and not names[-1]:
         names.pop()
-    return Header(number, delimiter, names, 0 < line.count(f"{delimiter} ") >= len(names) - 1)
+    return CsvHeader(number, delimiter, names, 0 < line.count(f"{delimiter} ") >= len(names) - 1)
 
 
 def _quotes_are_text(lines: Iterator[str]) -> bool:
-    """Most tab-separated files do not quote. In one that does, a quoted value ends with its quote."""
+    """Tell whether a tab-separated file has no quoting: a quote stays open, yet all its lines are equally wide."""
     widths, unclosed = set(), False
     for line in filter(str.strip, lines):
         widths.add(line.count("\t"))
         if not unclosed and '"' in line:
             quoted = [cell for cell in line.removesuffix("\n").split("\t") if cell.startswith('"')]
-            unclosed = not all(map(_WHOLE_QUOTED_VALUE.fullmatch, quoted))
+            unclosed = not all(map(_COMPLETE_QUOTED_VALUE.fullmatch, quoted))
     return unclosed and len(widths) == 1
 
 
-def _wrong_width(path: Path, line: int, values: int, header: Header) -> DataError:
+def _wrong_width(path: Path, line: int, values: int, header: CsvHeader) -> DataError:
     remedy = f"Put double quotes around a text that contains {header.delimiter!r}."
     return DataError(
         f"{path}, line {line}, has {values} values for {len(header.names)} columns. "
@@ -96,7 +92,8 @@ def _wrong_width(path: Path, line: int, values: int, header: Header) -> DataErro
     )
 
 
-def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: Header | None) -> Iterator[Row]:
+def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: CsvHeader | None) -> Iterator[Row]:
+    """Yield the rows under the header, and refuse one whose values may have shifted."""
     if header is None:
         return
     names, delimiter = header.names, header.delimiter

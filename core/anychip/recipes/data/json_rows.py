@@ -4,11 +4,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from anychip.errors import DataError
-from anychip.recipes.data.cells import LONGEST_ROW, JsonNumber, find_column, simplified, too_long
-from anychip.recipes.data.delimited import Row
+from anychip.recipes.data.cells import LONGEST_ROW, JsonNumber, Row, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -21,15 +20,18 @@ class _RepeatedKey(ValueError):
     pass
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(found := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise _RepeatedKey(next(key for key, own in zip(keys, [*found, None], strict=False) if key != own))
     return found
 
 
-class _Scanner:
-    """Holds only a window of the file, which `json.load` would read whole."""
+class _JsonScanner:
+    """Feeds a file to the `json` module one value at a time, and counts its lines.
+
+    Streaming parsers give no line for a value, respell numbers, and refuse the NaN that Python itself writes.
+    """
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
@@ -49,7 +51,7 @@ class _Scanner:
         self._at = to
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end."""
+        """Return the next character that is not a space, or nothing at the end."""
         while True:
             self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -60,7 +62,7 @@ class _Scanner:
             self._at += 1
         return found
 
-    def value(self) -> Any:
+    def value(self) -> object:
         self.peek()
         while True:
             try:
@@ -81,7 +83,7 @@ class _Scanner:
                 return value
 
     def opens_list_under(self, columns: Sequence[str]) -> bool:
-        """Steps into a file such as {"data": [{...}]}, unless that key is itself a column."""
+        """Step into a file such as {"data": [{...}]}, unless that key is itself a column."""
         self.peek()
         if (start := self._start_of_list(set(map(simplified, columns)))) is None:
             return False
@@ -92,7 +94,7 @@ class _Scanner:
         return True
 
     def _start_of_list(self, columns: set[str]) -> int | None:
-        """Of the first list of objects in the object that begins here, past any other entries."""
+        """Find the first list of objects in the object that begins here, past any other entries."""
         at, opening = self._at, "{"
         while (key := _KEY.match(self._text, at)) and key[1] == opening and simplified(key[2]) not in columns:
             if _LIST_OF_OBJECTS.match(self._text, key.end()):
@@ -110,7 +112,7 @@ class _Scanner:
         )
 
 
-def _values(scanner: _Scanner, columns: Sequence[str]) -> Iterator[tuple[int, Any]]:
+def _values(scanner: _JsonScanner, columns: Sequence[str]) -> Iterator[tuple[int, object]]:
     wrapped = scanner.opens_list_under(columns)
     if not scanner.take("["):
         while scanner.peek():
@@ -131,7 +133,7 @@ def _values(scanner: _Scanner, columns: Sequence[str]) -> Iterator[tuple[int, An
 
 def json_rows(path: Path, encoding: str, columns: Sequence[str]) -> Iterator[Row]:
     with open_text(path, encoding) as file:
-        for line, row in _values(_Scanner(path, file), columns):
+        for line, row in _values(_JsonScanner(path, file), columns):
             if not isinstance(row, dict):
                 raise DataError(f'{path}, line {line}, is not an object. Give each row as {{"{columns[0]}": ...}}.')
             if row:

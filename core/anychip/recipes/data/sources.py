@@ -1,4 +1,4 @@
-"""Where rows come from: a file, a folder that `datasets` saved, or the Hub."""
+"""Opens a source of rows: a file, a folder that `datasets` saved, or the Hub."""
 
 import json
 import uuid
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -14,8 +13,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from anychip.errors import DataError, describe, suggestion
-from anychip.recipes.data.cells import find_column
-from anychip.recipes.data.delimited import Row, delimited_rows, find_header, text_rows
+from anychip.recipes.data.cells import Row, find_column
+from anychip.recipes.data.delimited import delimited_rows, find_header, text_rows
 from anychip.recipes.data.json_rows import json_rows
 from anychip.recipes.decoding import chunks_of, find_encoding
 
@@ -29,10 +28,10 @@ _ROWS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
-class Source:
+class RowSource:
     name: str
     #: Changes when the contents do.
-    key: Any
+    key: object
     rows: Callable[[], Iterator[Row]]
     #: What a row's number counts.
     unit: str = "line"
@@ -50,24 +49,24 @@ def _hash_of(files: Iterable[Path]) -> str:
     return found.hexdigest()
 
 
-def file_source(path: Path, columns: Sequence[str], declared_encoding: str | None) -> Source:
+def file_source(path: Path, columns: Sequence[str], declared_encoding: str | None) -> RowSource:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _FORMATS and path.exists():
         raise DataError(f"Cannot tell the format of {path} from its name. Use one of: {', '.join(_FORMATS)}.")
     contents = _hash_of([path])
     if _FORMATS[suffix] == "parquet":
-        return Source(str(path), contents, partial(_parquet_rows, path, columns), "row")
+        return RowSource(str(path), contents, partial(_parquet_rows, path, columns), "row")
     remedy = "Save the file as UTF-8, or name its encoding with --encoding."
     encoding = find_encoding(path, declared_encoding, remedy)
     key = [contents, suffix, encoding]
     if _FORMATS[suffix] == "json":
-        return Source(str(path), key, partial(json_rows, path, encoding, columns))
+        return RowSource(str(path), key, partial(json_rows, path, encoding, columns))
     if _FORMATS[suffix] == "text" and len(columns) == 1:
-        return Source(str(path), key, partial(text_rows, path, encoding), continuous=True)
+        return RowSource(str(path), key, partial(text_rows, path, encoding), continuous=True)
     # A spreadsheet saves a table as .txt too.
     header = find_header(path, encoding, columns)
     rows = partial(delimited_rows, path, encoding, columns, header)
-    return Source(str(path), key, rows, points_are_decimal=header is None or header.delimiter != ";")
+    return RowSource(str(path), key, rows, points_are_decimal=header is None or header.delimiter != ";")
 
 
 def _parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
@@ -75,13 +74,15 @@ def _parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
         with pq.ParquetFile(path) as file:
             names = [find_column(column, file.schema_arrow.names, str(path)) for column in columns]
             described = b"huggingface" in (file.schema_arrow.metadata or {})
-            features = datasets.Features.from_arrow_schema(file.schema_arrow) if described else {}
+            features = datasets.Features.from_arrow_schema(file.schema_arrow) if described else datasets.Features()
             yield from _arrow_rows(file.iter_batches(_ROWS_AT_ONCE, columns=list(set(names))), names, features)
     except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
-        raise DataError(f"{path} is not a whole Parquet file ({describe(error)}). Save it again.") from error
+        raise DataError(f"{path} is not a complete Parquet file ({describe(error)}). Save it again.") from error
 
 
-def _arrow_rows(batches: Iterator[Any], names: list[str], features: Any) -> Iterator[Row]:
+def _arrow_rows(
+    batches: Iterator[pa.RecordBatch | pa.Table], names: list[str], features: datasets.Features
+) -> Iterator[Row]:
     number = 1
     for batch in batches:
         columns = []
@@ -96,7 +97,7 @@ def _arrow_rows(batches: Iterator[Any], names: list[str], features: Any) -> Iter
 
 
 def open_splits(name: str, config: str | None) -> dict[str | None, datasets.Dataset]:
-    """The splits of a saved folder, or of a data set on the Hub. A folder with one table has the split `None`."""
+    """Load the splits of a saved folder, or of a data set on the Hub. A lone table is the split `None`."""
     path = Path(name).expanduser()
     local = path.exists() or path.is_absolute() or name.startswith(".") or path.suffix.lower() in _FORMATS
     if local and not any((path / marker).is_file() for marker in ("state.json", "dataset_dict.json")):
@@ -108,7 +109,9 @@ def open_splits(name: str, config: str | None) -> dict[str | None, datasets.Data
     return {None: found} if isinstance(found, datasets.Dataset) else dict(found)
 
 
-def split_source(name: str, splits: dict[str | None, datasets.Dataset], split: str, columns: Sequence[str]) -> Source:
+def split_source(
+    name: str, splits: dict[str | None, datasets.Dataset], split: str, columns: Sequence[str]
+) -> RowSource:
     if split not in splits and None not in splits:
         choices = list(map(str, splits))
         raise DataError(f"{name} has no split {split!r}.{suggestion(split, choices)} Its splits are: {choices}.")
@@ -118,4 +121,4 @@ def split_source(name: str, splits: dict[str | None, datasets.Dataset], split: s
     files = [Path(file["filename"]) for file in table.cache_files]
     # A table without files has nothing to know it by.
     key = [_hash_of(files) if files else uuid.uuid4().hex, repr(chosen.features), len(table)]
-    return Source(shown, key, lambda: _arrow_rows(chosen.iter(_ROWS_AT_ONCE), names, table.features), "row")
+    return RowSource(shown, key, lambda: _arrow_rows(chosen.iter(_ROWS_AT_ONCE), names, table.features), "row")

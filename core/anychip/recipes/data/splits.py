@@ -1,9 +1,8 @@
-"""Decides which rows are trained on and which are evaluated on."""
+"""Decides which examples are trained on and which are evaluated on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -12,8 +11,8 @@ from numpy.typing import NDArray
 from anychip.errors import DataError, SettingError, warn
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.cells import Column
-from anychip.recipes.data.sources import Source, file_source, open_splits, split_source
-from anychip.recipes.data.tables import Rows, read_rows
+from anychip.recipes.data.sources import RowSource, file_source, open_splits, split_source
+from anychip.recipes.data.tables import Examples, read_examples
 from anychip.recipes.settings.job import Job, flag
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev", "eval")
@@ -23,28 +22,30 @@ _INPUTS = ("text", "text_pair", "prompt", "messages")
 
 @dataclass(frozen=True)
 class Data:
-    train: Rows | None
-    eval: Rows | None
+    """The examples to train on and those to evaluate on."""
+
+    train: Examples | None
+    eval: Examples | None
 
     @property
     def is_held_out(self) -> bool:
         return self.train is not None and self.eval is not None and self.train.table is self.eval.table
 
-    def parts(self) -> dict[str, Rows]:
-        return {name: rows for name, rows in {"train": self.train, "eval": self.eval}.items() if rows is not None}
+    def parts(self) -> dict[str, Examples]:
+        return {name: part for name, part in {"train": self.train, "eval": self.eval}.items() if part is not None}
 
 
 def load_data(job: Job, columns: Mapping[str, Column], cache: Cache) -> Data:
     _require_distinct(columns)
     held_out = None
     if (source := _evaluation_source(job, _names(columns))) is not None:
-        held_out = read_rows(source, columns, cache, job.decimal_mark)
+        held_out = read_examples(source, columns, cache, job.decimal_mark)
     train = None
     if (name := job.train_file or job.dataset) and not (job.eval_only and held_out is not None):
         if job.group_column and held_out is None:
             columns = {**columns, "group": Column(job.group_column, "label")}
         source = _source(job, name, job.train_split, _names(columns), is_file=not job.dataset)
-        train = read_rows(source, columns, cache, job.decimal_mark)
+        train = read_examples(source, columns, cache, job.decimal_mark)
         if held_out is None and job.eval_fraction != 0:
             train, held_out = _hold_out(job, train, by_label=columns.get("label") == Column(job.label_column, "label"))
     return Data(_capped(train, job, "max_train_rows"), _capped(held_out, job, "max_eval_rows"))
@@ -61,57 +62,55 @@ def _require_distinct(columns: Mapping[str, Column]) -> None:
             raise SettingError(f"The {other} and the {use} are both the column {column.name!r}. Name two columns.")
 
 
-def _source(job: Job, name: str, split: str, columns: list[str], *, is_file: bool) -> Source:
+def _source(job: Job, name: str, split: str, columns: list[str], *, is_file: bool) -> RowSource:
     if is_file and not Path(name).expanduser().is_dir():
         return file_source(Path(name).expanduser(), columns, job.encoding)
     return split_source(name, open_splits(name, job.dataset_config), split, columns)
 
 
-def _evaluation_source(job: Job, columns: list[str]) -> Source | None:
+def _evaluation_source(job: Job, columns: list[str]) -> RowSource | None:
     if job.eval_file and not Path(job.eval_file).is_dir():
         return file_source(Path(job.eval_file).expanduser(), columns, job.encoding)
     name = job.eval_file or job.dataset or job.train_file or ""
-    splits: dict[str | None, Any] = (
-        open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {None: None}
-    )
-    if job.eval_split and None in splits:
+    splits = open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {}
+    if job.eval_split and not any(splits):
         raise SettingError(f"--eval-split is {job.eval_split!r}, but {name} has no splits. Give --eval-file.")
     usual = _EVALUATION_SPLITS if job.eval_fraction is None else ()
     split = job.eval_split or next((split for split in usual if split in splits), None)
     return split_source(name, splits, split or "validation", columns) if split or job.eval_file else None
 
 
-def _hold_out(job: Job, rows: Rows, *, by_label: bool) -> tuple[Rows, Rows | None]:
-    count = len(rows)
+def _hold_out(job: Job, examples: Examples, *, by_label: bool) -> tuple[Examples, Examples | None]:
+    count = len(examples)
     wanted = min(max(1, round((job.eval_fraction or _USUAL_FRACTION) * count)), count - 1)
-    if rows.continuous:  # Lines from here and there would break up both texts.
+    if examples.continuous:  # Lines from here and there would break up both texts.
         chosen = np.arange(count) >= count - wanted
     else:
-        uses = ["group"] if job.group_column else [use for use in _INPUTS if use in rows.table.column_names]
-        labels = _hashes(rows, ["label"], 0) if by_label else np.zeros(count, dtype=np.uint64)
-        chosen = _choose_groups(_hashes(rows, uses, job.split_seed), labels, wanted)
+        uses = ["group"] if job.group_column else [use for use in _INPUTS if use in examples.table.column_names]
+        labels = _hashes(examples, ["label"], 0) if by_label else np.zeros(count, dtype=np.uint64)
+        chosen = _choose_groups(_hashes(examples, uses, job.split_seed), labels, wanted)
     if chosen.sum() > 2 * wanted + 1:
-        held = f"{chosen.sum()} of {count} rows of {rows.name} are held out"
+        held = f"{chosen.sum()} of {count} examples of {examples.name} are held out"
         warn(f"{held}, not {wanted}, since no smaller group can be. --eval-file gives others.")
     if chosen.any():
-        return rows.only(~chosen), rows.only(chosen)
-    message = f"{rows.name} has too few different rows to hold any out"
+        return examples.only(~chosen), examples.only(chosen)
+    message = f"{examples.name} has too few different examples to hold any out"
     if job.eval_only:
         raise DataError(f"{message}. Give it as --eval-file.")
     warn(f"{message}, so nothing is evaluated.")
-    return rows, None
+    return examples, None
 
 
-def _hashes(rows: Rows, uses: list[str], seed: int) -> NDArray[np.uint64]:
-    joined = ("\0".join(row) for batch in rows.batches(*uses) for row in zip(*batch.values(), strict=True))
-    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode(), seed) for text in joined), np.uint64, len(rows))
+def _hashes(examples: Examples, uses: list[str], seed: int) -> NDArray[np.uint64]:
+    joined = ("\0".join(row) for batch in examples.batches(*uses) for row in zip(*batch.values(), strict=True))
+    return np.fromiter((xxhash.xxh3_64_intdigest(text.encode(), seed) for text in joined), np.uint64, len(examples))
 
 
-def _choose_groups(groups: NDArray[Any], labels: NDArray[Any], wanted: int) -> NDArray[np.bool_]:
-    """Whole groups, in the order of their hashes, with the same share of each label and never all of one."""
-    _, first_row, group_of_row, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
-    by_label = np.argsort(labels[first_row], kind="stable")
-    _, starts, lengths = np.unique(labels[first_row][by_label], return_index=True, return_counts=True)
+def _choose_groups(groups: NDArray[np.uint64], labels: NDArray[np.uint64], wanted: int) -> NDArray[np.bool_]:
+    """Choose complete groups in the order of their hashes: the same fraction of each label, and never all of one."""
+    _, first_member, group_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    by_label = np.argsort(labels[first_member], kind="stable")
+    _, starts, lengths = np.unique(labels[first_member][by_label], return_index=True, return_counts=True)
     # How far through its label's groups each group stands.
     progress = np.empty(len(sizes))
     progress[by_label] = (np.arange(len(sizes)) - np.repeat(starts, lengths) + 0.5) / np.repeat(lengths, lengths)
@@ -119,17 +118,17 @@ def _choose_groups(groups: NDArray[Any], labels: NDArray[Any], wanted: int) -> N
     order = np.argsort(progress, kind="stable")[: len(sizes) - len(starts)]
     order = order[sizes[order] <= max(wanted, sizes[order].min(initial=len(groups)))]
     before = np.cumsum(sizes[order]) - sizes[order]
-    return np.isin(group_of_row, order[before < wanted])
+    return np.isin(group_of, order[before < wanted])
 
 
-def _capped(rows: Rows | None, job: Job, setting: str) -> Rows | None:
-    """A sample, since files are often sorted by label."""
+def _capped(examples: Examples | None, job: Job, setting: str) -> Examples | None:
+    """Keep no more examples than the setting allows. They are a sample, since files are often sorted by label."""
     cap = getattr(job, setting)
-    if rows is None or cap is None or len(rows) <= cap:
-        return rows
-    warn(f"{flag(setting)} leaves out {len(rows) - cap} of {len(rows)} rows of {rows.name}.")
-    places = np.flatnonzero(rows.kept)
-    kept = np.zeros_like(rows.kept)
+    if examples is None or cap is None or len(examples) <= cap:
+        return examples
+    warn(f"{flag(setting)} leaves out {len(examples) - cap} of {len(examples)} examples of {examples.name}.")
+    places = np.flatnonzero(examples.kept)
+    kept = np.zeros_like(examples.kept)
     # Unlike numpy's newer generators, this one gives the same numbers in every release.
-    kept[(places if rows.continuous else np.random.RandomState(job.split_seed).permutation(places))[:cap]] = True
-    return rows.only(kept)
+    kept[(places if examples.continuous else np.random.RandomState(job.split_seed).permutation(places))[:cap]] = True
+    return examples.only(kept)

@@ -5,7 +5,6 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import datasets
 import numpy as np
@@ -15,14 +14,15 @@ from numpy.typing import NDArray
 
 from anychip.errors import DataError, warn
 from anychip.recipes.data import cells
-from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
-from anychip.recipes.data.sources import Source
+from anychip.recipes.data.sources import RowSource
 
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2**20
+_TOTALS = ("total", "totals", "grand total", "sum")
 _STORED_AS = {"number": pa.float64(), "texts": pa.list_(pa.string())}
-_READERS: dict[str, Callable[[Any], Any]] = {
+_READERS: dict[str, Callable[[object], object]] = {
     "text": cells.as_text,
     "label": cells.as_label,
     "texts": cells.as_texts,
@@ -31,12 +31,12 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Some rows of a table, whose columns are named for their use, such as "text" and "label"."""
+class Examples:
+    """A selection from a table, whose columns are named for their use, such as "text" and "label"."""
 
     name: str
     table: datasets.Dataset
-    #: Of all the table's values, so files that differ only in how they were saved have the same.
+    #: A hash of all the table's values, so files that differ only in how they were saved have the same.
     fingerprint: str
     continuous: bool
     kept: NDArray[np.bool_]
@@ -44,18 +44,15 @@ class Rows:
     def __len__(self) -> int:
         return int(self.kept.sum())
 
-    def only(self, kept: NDArray[np.bool_]) -> "Rows":
+    def only(self, kept: NDArray[np.bool_]) -> "Examples":
         return dataclasses.replace(self, kept=kept)
 
     @property
-    def key(self) -> list[Any]:
+    def key(self) -> list[object]:
         return [self.fingerprint, self.continuous, xxhash.xxh3_128_hexdigest(self.kept.tobytes())]
 
-    def column(self, name: str) -> Any:
-        """Of all the table's rows, as an Arrow array."""
-        return self.table.data.column(name)
-
     def batches(self, *columns: str) -> Iterator[Batch]:
+        """Yield the selected examples in these columns, or in all."""
         start = 0
         for batch in self.table.data.to_batches():
             kept, start = self.kept[start : start + len(batch)], start + len(batch)
@@ -63,16 +60,20 @@ class Rows:
                 yield batch.select(list(columns) or batch.schema.names).filter(pa.array(kept)).to_pydict()
 
 
-def read_rows(source: Source, columns: Mapping[str, Column], cache: Cache, decimal_mark: str | None = None) -> Rows:
+def read_examples(
+    source: RowSource, columns: Mapping[str, Column], cache: Cache, decimal_mark: str | None = None
+) -> Examples:
     schema = {use: _STORED_AS.get(column.kind, pa.string()) for use, column in columns.items()}
     key = ["rows", source.key, list(columns.items()), decimal_mark]
     table, facts = cache.table(key, schema, partial(_batches, source, columns, decimal_mark))
     if facts["blank"]:
         warn(f"{facts['blank']} rows of {source.name} have no text, and are left out.")
-    return Rows(source.name, table, facts["fingerprint"], source.continuous, np.ones(len(table), dtype=bool))
+    if "total" in facts:
+        warn(f"{source.name}, {source.unit} {facts['total']}, looks like a total, but is used. If it is, remove it.")
+    return Examples(source.name, table, facts["fingerprint"], source.continuous, np.ones(len(table), dtype=bool))
 
 
-def _batches(source: Source, columns: Mapping[str, Column], mark: str | None, facts: Facts) -> Iterator[Batch]:
+def _batches(source: RowSource, columns: Mapping[str, Column], mark: str | None, facts: TableFacts) -> Iterator[Batch]:
     fingerprint, empty = xxhash.xxh3_128(), True
     for rows in _in_batches(_checked(source, list(columns.values()), mark, facts)):
         fingerprint.update(f"{json.dumps(rows, separators=(',', ':'))[1:-1]},".encode())
@@ -83,16 +84,17 @@ def _batches(source: Source, columns: Mapping[str, Column], mark: str | None, fa
     facts["fingerprint"] = fingerprint.hexdigest()
 
 
-def _checked(source: Source, columns: list[Column], mark: str | None, facts: Facts) -> Iterator[tuple[list[Any], int]]:
-    """Each row's values, and their size."""
+def _checked(
+    source: RowSource, columns: list[Column], mark: str | None, facts: TableFacts
+) -> Iterator[tuple[list[object], int]]:
+    """Yield each row's checked values, and their size in characters."""
     readers = [_reader(source, place, column, mark) for place, column in enumerate(columns)]
-    facts["blank"] = 0
     for number, raw in source.rows():
-        row: list[Any] = []
+        row: list[object] = []
         try:
             for read, value in zip(readers, raw, strict=True):
                 row.append(read(value))
-        except cells.Unusable as fault:
+        except cells.UnusableValue as fault:
             if all(map(cells.is_blank, raw)):
                 facts["blank"] += 1
                 continue
@@ -101,18 +103,21 @@ def _checked(source: Source, columns: list[Column], mark: str | None, facts: Fac
             raise DataError(f"{where} has {found} in the column {columns[len(row)].name!r}. {remedy}") from None
         if (size := sum(len(str(value)) for value in row)) > cells.LONGEST_ROW:
             raise cells.too_long(f"{source.name}, {source.unit} {number},")
+        # A spreadsheet's total lacks a class and is refused for that, but it would pass for a regression's example.
+        if isinstance(row[-1], float) and str(row[0]).strip(" :").lower() in _TOTALS:
+            facts["total"] = number
         yield row, size
 
 
-def _reader(source: Source, place: int, column: Column, mark: str | None) -> Callable[[Any], Any]:
+def _reader(source: RowSource, place: int, column: Column, mark: str | None) -> Callable[[object], object]:
     if column.kind != "number":
         return _READERS[column.kind]
     mark = mark or cells.find_decimal_mark(raw[place] for _, raw in source.rows())
     return partial(cells.as_number, mark=mark, points_are_decimal=source.points_are_decimal)
 
 
-def _in_batches(rows: Iterator[tuple[list[Any], int]]) -> Iterator[list[list[Any]]]:
-    """Bounded in characters too, since a tokenizer needs many times a batch's size."""
+def _in_batches(rows: Iterator[tuple[list[object], int]]) -> Iterator[list[list[object]]]:
+    """Group rows into batches, bounded in characters too, since a tokenizer needs many times a batch's size."""
     batch, total = [], 0
     for row, size in rows:
         batch.append(row)

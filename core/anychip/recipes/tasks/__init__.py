@@ -1,1 +1,1 @@
-"""What each task reads, how it becomes tokens, and how it is scored."""
+"""Defines what each task reads, how it becomes tokens, and how it is scored."""

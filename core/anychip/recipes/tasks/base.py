@@ -1,4 +1,4 @@
-"""What the command asks of a task."""
+"""Defines what the command asks of a task, and caches the tokens that a task makes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,66 +9,67 @@ import pyarrow as pa
 import tokenizers
 import xxhash
 from datasets.fingerprint import Hasher
+from transformers import TrainingArguments
 
 from anychip.errors import DataError, warn
-from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
-from anychip.recipes.data.tables import Rows
-from anychip.recipes.models import Loaded
+from anychip.recipes.data.tables import Examples
+from anychip.recipes.models import LoadedModel, Tokenizer
 from anychip.recipes.settings.job import Job
 
 TOKENS = pa.list_(pa.int32())
 
 
 class Task(ABC):
-    #: peft's name for it.
+    #: peft's name for the task.
     peft_task: ClassVar[str]
-    #: By their use.
+    #: The columns to read, by their use.
     columns: dict[str, Column]
     #: What an evaluation gives, beside the loss.
     metrics: tuple[str, ...]
 
-    def __init__(self, job: Job, args: Any) -> None:
+    def __init__(self, job: Job, args: TrainingArguments) -> None:
         self.job, self.args = job, args
 
     @abstractmethod
-    def load(self, data: Data) -> Loaded: ...
+    def load(self, data: Data) -> LoadedModel:
+        """Load the model and its tokenizer, with a head that suits the data."""
 
     @abstractmethod
-    def encode(self, rows: Rows, loaded: Loaded, cache: Cache) -> datasets.Dataset: ...
+    def encode(self, examples: Examples, loaded: LoadedModel, cache: Cache) -> datasets.Dataset:
+        """Tokenize examples into the model's inputs."""
 
     @abstractmethod
-    def trainer_keywords(self, loaded: Loaded) -> dict[str, Any]: ...
+    def trainer_keywords(self, loaded: LoadedModel) -> dict[str, Any]:
+        """Return what the Trainer needs for this task, such as its collator."""
 
 
 def tokenized(
-    rows: Rows,
-    tokenizer: Any,
+    examples: Examples,
+    tokenizer: Tokenizer,
     limit: int,
     cache: Cache,
-    options: list[Any],
-    schema: dict[str, Any],
-    make: Callable[[Facts], Iterator[Batch]],
+    options: list[object],
+    schema: dict[str, pa.DataType],
+    make: Callable[[TableFacts], Iterator[Batch]],
 ) -> datasets.Dataset:
-    """`make` counts the rows that it has "cut" and "dropped". `options` are all else that it depends on."""
-    key = [rows.key, _tokenizer_key(tokenizer), limit, options, list(schema)]
-
-    def counting(facts: Facts) -> Iterator[Batch]:
-        facts.update(cut=0, dropped=0)
-        return make(facts)
-
-    table, facts = cache.table(key, schema, counting)
+    """Cache the batches of `make`, and warn of what it truncated or dropped. `options` are all else that it reads."""
+    key = [examples.key, _tokenizer_key(tokenizer), limit, options, list(schema)]
+    table, facts = cache.table(key, schema, make)
     if facts["cut"]:
-        warn(f"{facts['cut']} of {len(rows)} rows of {rows.name} are cut to {limit} tokens.")
+        warn(f"{facts['cut']} of {len(examples)} examples of {examples.name} are truncated to {limit} tokens.")
     if not len(table):
-        raise DataError(f"{rows.name} has no token to predict within {limit}. Give more text, or raise --max-length.")
+        raise DataError(
+            f"{examples.name} has no token to predict within {limit}. Give more text, or raise --max-length."
+        )
     if facts["dropped"]:
-        warn(f"{facts['dropped']} rows of {rows.name} have no token to predict; left out.")
+        warn(f"{facts['dropped']} examples of {examples.name} have no token to predict; left out.")
     return table
 
 
-def _tokenizer_key(tokenizer: Any) -> list[Any]:
+def _tokenizer_key(tokenizer: Tokenizer) -> list[object]:
     if not tokenizer.is_fast:
         return [Hasher.hash(tokenizer)]
     # Each call leaves its own truncation and padding in the backend.

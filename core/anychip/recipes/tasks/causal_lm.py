@@ -1,27 +1,28 @@
-"""A language model, on plain text, on prompts with completions, or on chats."""
+"""Trains a language model on plain text, on prompts with completions, or on chats."""
 
 import copy
 import dataclasses
 import random
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
-from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainingArguments
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from anychip.batching.padding import Padding
 from anychip.errors import DataError, SettingError, warn
-from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
-from anychip.recipes.data.tables import Rows
+from anychip.recipes.data.tables import Examples
 from anychip.recipes.decoding import find_encoding, open_text
-from anychip.recipes.models import Loaded, load_config, load_model, longest_input
+from anychip.recipes.models import LoadedModel, Tokenizer, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks import choice_head, sequences
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
@@ -34,7 +35,7 @@ _DRAWS_FOR_A_DISTRACTOR = 100
 class CausalLM(Task):
     peft_task = "CAUSAL_LM"
 
-    def __init__(self, job: Job, args: Any) -> None:
+    def __init__(self, job: Job, args: TrainingArguments) -> None:
         super().__init__(job, args)
         self.metrics = ("perplexity", "choice_accuracy") if job.has_choice_head else ("perplexity",)
         if job.prompt_column and job.completion_column:
@@ -46,7 +47,7 @@ class CausalLM(Task):
         else:
             self.columns = {"text": Column(job.text_column)}
 
-    def load(self, data: Data) -> Loaded:
+    def load(self, data: Data) -> LoadedModel:
         job, config = self.job, load_config(self.job)
         masks = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
         if masks or config.is_encoder_decoder:
@@ -68,7 +69,7 @@ class CausalLM(Task):
             return loaded
         return dataclasses.replace(loaded, untrained=[*loaded.untrained, f"{choice_head.HEAD}.weight"])
 
-    def encode(self, rows: Rows, loaded: Loaded, cache: Cache) -> datasets.Dataset:
+    def encode(self, examples: Examples, loaded: LoadedModel, cache: Cache) -> datasets.Dataset:
         job, tokenizer, limit = self.job, loaded.tokenizer, longest_input(self.job, loaded)
         schema = {"input_ids": TOKENS, "labels": TOKENS}
         if "text" in self.columns:
@@ -79,50 +80,51 @@ class CausalLM(Task):
         else:
             make = self._chats if job.messages_column else self._completions
         options = [list(self.columns), job.separator, job.distractors, job.split_seed]
-        return tokenized(rows, tokenizer, limit, cache, options, schema, partial(make, rows, tokenizer, limit))
+        return tokenized(examples, tokenizer, limit, cache, options, schema, partial(make, examples, tokenizer, limit))
 
-    def _blocks(self, rows: Rows, tokenizer: Any, limit: int, facts: Facts) -> Iterator[Batch]:
-        return sequences.blocks(tokenizer, rows.batches("text"), limit, rows.continuous)
+    def _blocks(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
+        return sequences.blocks(tokenizer, examples.batches("text"), limit, examples.continuous)
 
-    def _chats(self, rows: Rows, tokenizer: Any, limit: int, facts: Facts) -> Iterator[Batch]:
-        for batch in rows.batches("messages"):
+    def _chats(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
+        for batch in examples.batches("messages"):
             yield sequences.as_batch(sequences.chats(tokenizer, batch["messages"], limit, facts), facts)
 
-    def _completions(self, rows: Rows, tokenizer: Any, limit: int, facts: Facts) -> Iterator[Batch]:
-        completions = sequences.Completions(tokenizer, limit, self.job.separator)
-        for batch in rows.batches("prompt", "completion"):
+    def _completions(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
+        completions = sequences.CompletionEncoder(tokenizer, limit, self.job.separator)
+        for batch in examples.batches("prompt", "completion"):
             encoded, cut = zip(*completions.encode(batch["prompt"], batch["completion"]), strict=True)
             facts["cut"] += sum(cut)
             yield sequences.as_batch(encoded, facts)
 
-    def _choices(self, rows: Rows, tokenizer: Any, limit: int, facts: Facts) -> Iterator[Batch]:
-        completions = sequences.Completions(tokenizer, limit, self.job.separator)
-        for batch, wrong in self._drawn_distractors(rows) if self.job.distractors else self._given_distractors(rows):
+    def _choices(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
+        completions = sequences.CompletionEncoder(tokenizer, limit, self.job.separator)
+        with_distractors = self._drawn_distractors if self.job.distractors else self._given_distractors
+        for batch, wrong in with_distractors(examples):
             choices = [batch["completion"], *map(list, zip(*wrong, strict=True))]
-            by_row = list(zip(*(completions.encode(batch["prompt"], texts) for texts in choices), strict=True))
-            facts["cut"] += sum(any(cut for _, cut in row) for row in by_row)
+            by_example = list(zip(*(completions.encode(batch["prompt"], texts) for texts in choices), strict=True))
+            facts["cut"] += sum(any(cut for _, cut in example) for example in by_example)
             yield {
-                "input_ids": [[ids for (ids, _), _ in row] for row in by_row],
-                "targets": [targets for ((_, targets), _), *_ in by_row],
+                "input_ids": [[ids for (ids, _), _ in example] for example in by_example],
+                "targets": [targets for ((_, targets), _), *_ in by_example],
             }
 
-    def _given_distractors(self, rows: Rows) -> Iterator[tuple[Batch, list[list[str]]]]:
+    def _given_distractors(self, examples: Examples) -> Iterator[tuple[Batch, list[list[str]]]]:
         uses, expected = [use for use in self.columns if use.startswith("distractor")], None
-        for batch in rows.batches():
-            wrong = [[text for use in uses for text in batch[use][row]] for row in range(len(batch["prompt"]))]
+        for batch in examples.batches():
+            wrong = [list(chain(*lists)) for lists in zip(*(batch[use] for use in uses), strict=True)]
             expected = expected or len(wrong[0])
             for prompt, texts in zip(batch["prompt"], wrong, strict=True):
                 if len(texts) != expected:
                     raise DataError(
-                        f"{rows.name} has {len(texts)} distractors for the prompt {prompt[:60]!r}, and {expected} "
-                        "for the first. Give each row as many."
+                        f"{examples.name} has {len(texts)} distractors for the prompt {prompt[:60]!r}, and {expected} "
+                        "for the first. Give each example as many."
                     )
             yield batch, wrong
 
-    def _drawn_distractors(self, rows: Rows) -> Iterator[tuple[Batch, list[list[str]]]]:
-        """From the same side of the split, and never from a row with the same prompt, which would be right too."""
-        places, rng = np.flatnonzero(rows.kept), random.Random(self.job.split_seed)
-        table = rows.table.select_columns(["prompt", "completion"])
+    def _drawn_distractors(self, examples: Examples) -> Iterator[tuple[Batch, list[list[str]]]]:
+        """Draw completions from the same side of the split, but not of the same prompt, which would be right too."""
+        places, rng = np.flatnonzero(examples.kept), random.Random(self.job.split_seed)
+        table = examples.table.select_columns(["prompt", "completion"])
 
         def draw(prompt: str, completion: str) -> str:
             for _ in range(_DRAWS_FOR_A_DISTRACTOR):
@@ -130,22 +132,20 @@ class CausalLM(Task):
                 if other["prompt"] != prompt and other["completion"] != completion:
                     return str(other["completion"])
             raise DataError(
-                f"{rows.name} has too few different prompts among {len(rows)} rows to draw distractors from. "
-                "Give more rows, a larger --eval-fraction, or --distractor-columns."
+                f"{examples.name} has too few different prompts among its {len(examples)} to draw distractors from. "
+                "Give more examples, a larger --eval-fraction, or --distractor-columns."
             )
 
-        for batch in rows.batches("prompt", "completion"):
-            yield (
-                batch,
-                [[draw(*row) for _ in range(self.job.distractors)] for row in zip(*batch.values(), strict=True)],
-            )
+        for batch in examples.batches("prompt", "completion"):
+            pairs = zip(batch["prompt"], batch["completion"], strict=True)
+            yield batch, [[draw(*pair) for _ in range(self.job.distractors)] for pair in pairs]
 
-    def trainer_keywords(self, loaded: Loaded) -> dict[str, Any]:
+    def trainer_keywords(self, loaded: LoadedModel) -> dict[str, Any]:
         if self.job.has_choice_head:
             padding = Padding.wanted_by(active_backend().capabilities, loaded.model.config, 1)
             collator = choice_head.ChoiceCollator(loaded.tokenizer.pad_token_id, padding)
             return {"data_collator": collator, "compute_metrics": choice_head.choice_metrics}
-        # Padding on the left would move a row's positions with the batch that it is in.
+        # Padding on the left would move an example's positions with the batch that it is in.
         padder = copy.copy(loaded.tokenizer)
         padder.padding_side = "right"
         return {"data_collator": DataCollatorForSeq2Seq(padder)}

@@ -1,4 +1,4 @@
-"""A second head on a language model, which tells a prompt's completion from distractors."""
+"""Gives a language model a second head, which tells a prompt's completion from distractors."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import nn
 from torch.nn.functional import cross_entropy
-from transformers import EvalPrediction
+from transformers import EvalPrediction, PreTrainedModel
 
 from anychip.batching.padding import Padding
 from anychip.checks.weighting import IGNORED
@@ -24,22 +24,22 @@ class LossWeights:
     smoothing: float
 
 
-def add_choice_head(model: Any, weights: LossWeights, folder: str | None) -> bool:
-    """Returns whether the model's folder had a trained head.
+def add_choice_head(model: PreTrainedModel, weights: LossWeights, folder: str | None) -> bool:
+    """Add the head and its loss to the model, and return whether the model's folder had a trained head.
 
     The model keeps its modules' names, so it is sharded, adapted and saved like any other, and loads without the head.
     """
     stock = type(model)
 
     def forward(
-        self: Any,
+        self: PreTrainedModel,
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor,
         targets: torch.Tensor,
         labels: torch.Tensor,
-        **_: Any,
+        **_: object,
     ) -> dict[str, torch.Tensor]:
-        """The inputs are rows by choices by tokens, with the right choice first. `labels` are therefore all 0."""
+        """Compute both losses. Inputs are examples by choices by tokens; the right choice is first, so labels are 0."""
         right = stock.forward(
             self, input_ids[:, 0], attention_mask=attention_mask[:, 0], output_hidden_states=True, use_cache=False
         )
@@ -54,7 +54,7 @@ def add_choice_head(model: Any, weights: LossWeights, folder: str | None) -> boo
         logits, following = right.logits[:, :-1].float().flatten(0, 1), targets[:, 0, 1:]
         surprise = cross_entropy(logits, following.flatten(), reduction="none", label_smoothing=smoothing)
         surprise, tokens = surprise.view_as(following).sum(1), following.ne(IGNORED).sum(1)
-        # Both parts are means over rows, so their sum can be cut into pieces exactly.
+        # Both parts are means over examples, so their sum splits exactly into micro-batches.
         language = (surprise / tokens.clamp(min=1)).mean()
         loss = weights.language * language + weights.choice * cross_entropy(scores, labels)
         return {"loss": loss, "scores": scores, "surprise": surprise, "tokens": tokens}
@@ -75,21 +75,21 @@ def add_choice_head(model: Any, weights: LossWeights, folder: str | None) -> boo
 @dataclass(frozen=True)
 class ChoiceCollator:
     pad_token_id: int
-    #: The Trainer pads only one text to a row for a backend that wants few shapes.
+    #: For a backend that wants few shapes. The Trainer's own padding serves only examples with one text.
     padding: Padding
 
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        length = self.padding.bucket(max(len(ids) for row in rows for ids in row["input_ids"]))
+    def __call__(self, examples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        length = self.padding.bucket(max(len(ids) for example in examples for ids in example["input_ids"]))
 
         def padded(choices: list[list[list[int]]], filler: int) -> torch.Tensor:
-            return torch.tensor([[ids + [filler] * (length - len(ids)) for ids in row] for row in choices])
+            return torch.tensor([[ids + [filler] * (length - len(ids)) for ids in example] for example in choices])
 
-        choices = [row["input_ids"] for row in rows]
+        choices = [example["input_ids"] for example in examples]
         return {
             "input_ids": padded(choices, self.pad_token_id),
-            "attention_mask": padded([[[1] * len(ids) for ids in row] for row in choices], 0),
-            "targets": padded([[row["targets"]] for row in rows], IGNORED),
-            "labels": torch.zeros(len(rows), dtype=torch.long),
+            "attention_mask": padded([[[1] * len(ids) for ids in example] for example in choices], 0),
+            "targets": padded([[example["targets"]] for example in examples], IGNORED),
+            "labels": torch.zeros(len(examples), dtype=torch.long),
         }
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from anychip.checks.weighting import IGNORED
 from anychip.errors import DataError, SettingError, describe
-from anychip.recipes.data.cache import Batch, Facts
+from anychip.recipes.data.cache import Batch, TableFacts
+from anychip.recipes.models import Tokenizer
 
-#: A row's tokens, and for each either itself or `IGNORED`.
+#: An example's tokens, and for each either itself or `IGNORED`.
 Labelled = tuple[list[int], list[int]]
 
 PLAIN_CHAT_TEMPLATE = (
@@ -19,24 +20,24 @@ PLAIN_CHAT_TEMPLATE = (
 )
 
 
-def _ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def _ids(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return list(tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"])
 
 
-def _start(tokenizer: Any) -> list[int]:
-    """What the tokenizer itself puts before a text."""
+def _start(tokenizer: Tokenizer) -> list[int]:
+    """Return the tokens that the tokenizer itself puts before a text."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     marks = [*encoded["special_tokens_mask"], 0]
     return list(encoded["input_ids"][: marks.index(0)])
 
 
-def _end(tokenizer: Any) -> list[int]:
+def _end(tokenizer: Tokenizer) -> list[int]:
     return [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
 
-def as_batch(rows: Iterable[Labelled], facts: Facts) -> Batch:
+def as_batch(examples: Iterable[Labelled], facts: TableFacts) -> Batch:
     batch: Batch = {"input_ids": [], "labels": []}
-    for ids, labels in rows:
+    for ids, labels in examples:
         # Nothing comes before the first token to predict it from.
         if any(label != IGNORED for label in labels[1:]):
             batch["input_ids"].append(ids)
@@ -46,27 +47,27 @@ def as_batch(rows: Iterable[Labelled], facts: Facts) -> Batch:
     return batch
 
 
-def blocks(tokenizer: Any, batches: Iterable[Batch], size: int, continuous: bool) -> Iterator[Batch]:
-    """Lines run on as one text. Other rows are documents, each with an end. The last block may be short."""
+def blocks(tokenizer: Tokenizer, batches: Iterable[Batch], size: int, continuous: bool) -> Iterator[Batch]:
+    """Join texts and split them into blocks, of which the last may be short. Lines run on; documents get an end."""
     start, end = _start(tokenizer), _end(tokenizer)
     stream = list(start) if continuous else []
     for batch in batches:
         for ids in _ids(tokenizer, [f"{text}\n" if continuous or not end else text for text in batch["text"]]):
             stream += ids if continuous else [*start, *ids, *end]
-        whole = [stream[at : at + size] for at in range(0, len(stream) - size + 1, size)]
-        stream = stream[len(whole) * size :]
-        yield {"input_ids": whole, "labels": whole}
+        full = [stream[at : at + size] for at in range(0, len(stream) - size + 1, size)]
+        stream = stream[len(full) * size :]
+        yield {"input_ids": full, "labels": full}
     if len(stream) > 1:
         yield {"input_ids": [stream], "labels": [stream]}
 
 
-class Completions:
-    def __init__(self, tokenizer: Any, limit: int, separator: str) -> None:
+class CompletionEncoder:
+    def __init__(self, tokenizer: Tokenizer, limit: int, separator: str) -> None:
         self._tokenizer, self._limit, self._separator = tokenizer, limit, separator
         self._start, self._end = _start(tokenizer), _end(tokenizer)
 
     def encode(self, prompts: list[str], completions: list[str]) -> Iterator[tuple[Labelled, bool]]:
-        """Each row, and whether it was cut. A prompt is tokenized alone, as it is for generation."""
+        """Yield each example, and whether it was truncated. A prompt is tokenized alone, as it is for generation."""
         prompt_ids = _ids(self._tokenizer, [prompt + self._separator for prompt in prompts])
         room = max(self._limit - len(self._start), 1)
         for prompt, completion in zip(prompt_ids, _ids(self._tokenizer, completions), strict=True):
@@ -77,7 +78,7 @@ class Completions:
             yield (before + after, [IGNORED] * len(before) + after), len(prompt) + len(answer) > room
 
 
-def chats(tokenizer: Any, stored: list[str], limit: int, facts: Facts) -> Iterator[Labelled]:
+def chats(tokenizer: Tokenizer, stored: list[str], limit: int, facts: TableFacts) -> Iterator[Labelled]:
     if not tokenizer.is_fast:
         raise SettingError("Chat messages need a fast tokenizer, which knows each token's place. Give --tokenizer.")
     texts, spans = zip(*(_render(tokenizer, json.loads(messages)) for messages in stored), strict=True)
@@ -88,8 +89,8 @@ def chats(tokenizer: Any, stored: list[str], limit: int, facts: Facts) -> Iterat
         yield ids[:limit], [token if counts else IGNORED for token, counts in zip(ids[:limit], counted, strict=False)]
 
 
-def _render(tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, list[tuple[int, int]]]:
-    """The chat as text, and where in it the assistant speaks, up to the end of its turn."""
+def _render(tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> tuple[str, list[tuple[int, int]]]:
+    """Return the chat as text, and where in it the assistant speaks, up to the end of its turn."""
 
     def text_of(some: list[dict[str, Any]], prompting: bool = False) -> str:
         try:
@@ -97,23 +98,23 @@ def _render(tokenizer: Any, messages: list[dict[str, Any]]) -> tuple[str, list[t
         except Exception as error:  # A template raises what it likes.
             raise DataError(
                 f"The chat template refuses the chat that starts {messages[0]['content'][:60]!r} "
-                f"({describe(error)}). Correct that row, or give --chat-template."
+                f"({describe(error)}). Correct that chat, or give --chat-template."
             ) from error
 
-    whole, spans, reached = text_of(messages), [], 0
+    rendered, spans, reached = text_of(messages), [], 0
     for turn, message in enumerate(messages):
         content = message["content"].strip()
-        found = whole.find(content, reached)
+        found = rendered.find(content, reached)
         span = (found, found + len(content)) if found >= 0 else None
         if message["role"] == "assistant":
             before, through = text_of(messages[:turn], True) if turn else None, text_of(messages[: turn + 1])
-            if before is not None and through.startswith(before) and whole.startswith(through):
+            if before is not None and through.startswith(before) and rendered.startswith(through):
                 span = (len(before), len(through.rstrip()))
             elif span is None:
                 raise DataError(f"The chat template rewrites the answer {content[:60]!r}. Give --chat-template.")
-            elif (end := tokenizer.eos_token) and whole[span[1] :].lstrip().startswith(end):
+            elif (end := tokenizer.eos_token) and rendered[span[1] :].lstrip().startswith(end):
                 # Such a template writes earlier turns in another way than the last.
-                span = (span[0], whole.index(end, span[1]) + len(end))
+                span = (span[0], rendered.index(end, span[1]) + len(end))
             spans.append(span)
         reached = span[1] if span else reached
-    return whole, spans
+    return rendered, spans

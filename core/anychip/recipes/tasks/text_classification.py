@@ -1,4 +1,4 @@
-"""One text or a pair, to one class or a number."""
+"""Trains a model to map a text, or a pair of texts, to a class or a number."""
 
 import re
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from transformers import AutoModelForSequenceClassification, EvalPrediction
+from transformers import AutoModelForSequenceClassification, EvalPrediction, PretrainedConfig, TrainingArguments
 
 from anychip.errors import DataError, SettingError, suggestion, warn
-from anychip.recipes.data.cache import Batch, Cache, Facts
+from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column, simplified
 from anychip.recipes.data.splits import Data
-from anychip.recipes.data.tables import Rows
-from anychip.recipes.models import Loaded, load_config, load_model, longest_input
+from anychip.recipes.data.tables import Examples
+from anychip.recipes.models import LoadedModel, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
 
@@ -23,7 +23,7 @@ from anychip.recipes.tasks.base import TOKENS, Task, tokenized
 class TextClassification(Task):
     peft_task = "SEQ_CLS"
 
-    def __init__(self, job: Job, args: Any) -> None:
+    def __init__(self, job: Job, args: TrainingArguments) -> None:
         super().__init__(job, args)
         if job.regression and args.label_smoothing_factor:
             raise SettingError("Label smoothing is for classes. Drop --label-smoothing-factor or --regression.")
@@ -34,20 +34,20 @@ class TextClassification(Task):
             "label": Column(job.label_column, "number" if job.regression else "label"),
         }
 
-    def load(self, data: Data) -> Loaded:
+    def load(self, data: Data) -> LoadedModel:
         config = load_config(self.job)
         names = [self.job.label_column] if self.job.regression else self._label_names(data, config)
         config.id2label = dict(enumerate(names))
         config.label2id = {name: number for number, name in enumerate(names)}
         config.problem_type = "regression" if self.job.regression else "single_label_classification"
         loaded = load_model(self.job, AutoModelForSequenceClassification, config)
-        # Padding on the left would move a row's positions with the batch that it is in. Only XLNet needs it there.
+        # Padding on the left would move an example's positions with the batch that it is in. Only XLNet needs it there.
         loaded.tokenizer.padding_side = "left" if getattr(config, "summary_type", None) == "last" else "right"
         return loaded
 
-    def _label_names(self, data: Data, config: Any) -> list[str]:
-        """A model that has been trained on these labels keeps its order of them."""
-        models = [config.id2label[number] for number in sorted(config.id2label)]
+    def _label_names(self, data: Data, config: PretrainedConfig) -> list[str]:
+        """Return the classes. A model that has been trained on these labels keeps its order of them."""
+        models = [name for _, name in sorted((config.id2label or {}).items())]
         if self.job.eval_only or data.train is None:
             names, lacking = models, f"the model lacks (it has {', '.join(map(repr, models[:10]))})"
         else:
@@ -55,15 +55,15 @@ class TextClassification(Task):
         if data.eval is not None and (unseen := sorted(_label_counts(data.eval).keys() - set(names))):
             raise DataError(
                 f"The column {self.job.label_column!r} of {data.eval.name} has the label {unseen[0]!r}, which "
-                f"{lacking}.{suggestion(unseen[0], names)} Add training rows for it, or correct it."
+                f"{lacking}.{suggestion(unseen[0], names)} Add training examples for it, or correct it."
             )
         return models if sorted(models) == sorted(names) else names
 
-    def _found_labels(self, rows: Rows) -> list[str]:
-        counts = _label_counts(rows)
+    def _found_labels(self, examples: Examples) -> list[str]:
+        counts = _label_counts(examples)
         # Labels that are numbers keep their order: 2 comes before 10.
         names = sorted(counts, key=lambda name: (len(name) if name.isdecimal() else 0, name))
-        where = f"The column {self.job.label_column!r} of {rows.name}"
+        where = f"The column {self.job.label_column!r} of {examples.name}"
         if len(names) < 2:
             raise DataError(
                 f"{where} has only the label {names[0]!r}. A classifier needs two or more; check --label-column."
@@ -74,45 +74,46 @@ class TextClassification(Task):
             warn(f"{where} has both {spellings[simplified(twin)]!r} and {twin!r}. A slip?")
         if sum(bool(re.fullmatch(r"-?\d*[.,]\d+", name)) for name in names) * 2 > len(names):
             warn(f"{where} has fractions, which are taken as classes. Or give --regression.")
-        elif len(rows) > 20 and (rare := [name for name in names if counts[name] == 1]):
-            warn(f"{where} has {len(rare)} labels with one row, such as {rare[0]!r}. A slip?")
+        elif len(examples) > 20 and (rare := [name for name in names if counts[name] == 1]):
+            warn(f"{where} has {len(rare)} labels with one example, such as {rare[0]!r}. A slip?")
         return names
 
-    def encode(self, rows: Rows, loaded: Loaded, cache: Cache) -> datasets.Dataset:
+    def encode(self, examples: Examples, loaded: LoadedModel, cache: Cache) -> datasets.Dataset:
         tokenizer, limit = loaded.tokenizer, longest_input(self.job, loaded)
         numbers = None if self.job.regression else loaded.model.config.label2id
         if limit <= (own := tokenizer.num_special_tokens_to_add(pair="text_pair" in self.columns)):
             raise SettingError(f"--max-length is {limit}, and the model's own tokens take {own}. Give more.")
         inputs = ["input_ids", *({"token_type_ids"} & set(tokenizer.model_input_names))]
 
-        def make(facts: Facts) -> Iterator[Batch]:
-            for batch in rows.batches(*self.columns):
+        def make(facts: TableFacts) -> Iterator[Batch]:
+            for batch in examples.batches(*self.columns):
                 texts = [batch[use] for use in self.columns if use != "label"]
                 encoded = tokenizer(*texts, truncation=True, max_length=limit, return_attention_mask=False)
-                if full := [row for row, ids in enumerate(encoded["input_ids"]) if len(ids) == limit]:
-                    again = tokenizer(*([side[row] for row in full] for side in texts), verbose=False)
+                if full := [place for place, ids in enumerate(encoded["input_ids"]) if len(ids) == limit]:
+                    again = tokenizer(*([side[place] for place in full] for side in texts), verbose=False)
                     facts["cut"] += sum(len(ids) > limit for ids in again["input_ids"])
                 labels = batch["label"] if numbers is None else [numbers[name] for name in batch["label"]]
                 yield {**{name: encoded[name] for name in inputs}, "label": labels}
 
         schema = {**dict.fromkeys(inputs, TOKENS), "label": pa.float32() if numbers is None else pa.int64()}
-        return tokenized(rows, tokenizer, limit, cache, [list(self.columns), numbers], schema, make)
+        return tokenized(examples, tokenizer, limit, cache, [list(self.columns), numbers], schema, make)
 
-    def trainer_keywords(self, loaded: Loaded) -> dict[str, Any]:
+    def trainer_keywords(self, loaded: LoadedModel) -> dict[str, Any]:
         return {"compute_metrics": errors_and_correlations if self.job.regression else accuracy_and_f1}
 
 
-def _label_counts(rows: Rows) -> dict[str, int]:
-    """In the whole file, so that a cap or a split never changes the classes."""
-    return {entry["values"]: entry["counts"] for entry in rows.column("label").value_counts().to_pylist()}
+def _label_counts(examples: Examples) -> dict[str, int]:
+    """Count labels in the complete file, so that a cap or a split never changes the classes."""
+    labels = examples.table.data.column("label")
+    return {entry["values"]: entry["counts"] for entry in labels.value_counts().to_pylist()}
 
 
-def _outputs(prediction: EvalPrediction) -> NDArray[Any]:
+def _outputs(prediction: EvalPrediction) -> NDArray[np.float32]:
     return prediction.predictions[0] if isinstance(prediction.predictions, tuple) else prediction.predictions
 
 
 def accuracy_and_f1(prediction: EvalPrediction) -> dict[str, float]:
-    """F1 is the plain mean over the classes that occur or are predicted."""
+    """Return accuracy and F1, which is the plain mean over the classes that occur or are predicted."""
     logits = _outputs(prediction)
     guesses, truths = logits.argmax(-1), np.asarray(prediction.label_ids)
     hits, guessed, present = (
@@ -135,12 +136,12 @@ def errors_and_correlations(prediction: EvalPrediction) -> dict[str, float]:
     }
 
 
-def _correlation(first: NDArray[Any], second: NDArray[Any]) -> float:
-    """0 where one side never varies."""
+def _correlation(first: NDArray[np.float64], second: NDArray[np.float64]) -> float:
+    """Return Pearson's correlation, or 0 where one side never varies."""
     return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) and np.ptp(second) else 0.0
 
 
-def _ranks(values: NDArray[Any]) -> NDArray[Any]:
-    """Equal values share the mean of their ranks."""
+def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Rank the values, giving equal ones the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray((np.cumsum(counts) - (counts - 1) / 2)[places])
