@@ -42,6 +42,8 @@ def plan_for(keywords):
         (zero(1, offload_optimizer={"device": "none"}), "zero_1", True),
         (zero(2), "fully_shard", True),
         (zero(3), "fully_shard", True),
+        (zero("3", zero_hpz_partition_size="1", cpu_offload="false"), "fully_shard", True),
+        ({"deepspeed": {"fp16": {"enabled": "true", "loss_scale": "0"}, "train_batch_size": "4"}}, "precision", "fp16"),
         ({"deepspeed": {"bf16": {"enabled": True}}}, "precision", "bf16"),
     ],
 )
@@ -51,8 +53,9 @@ def test_an_existing_setting_is_mapped_and_the_plan_says_from_what(keywords, top
     assert next(iter(keywords)) in decision.reason
 
 
-def test_a_deepspeed_file():
-    Path("ds.json").write_text(json.dumps(zero(1)["deepspeed"]))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_deepspeed_file(encoding):
+    Path("ds.json").write_text(json.dumps(zero(1)["deepspeed"]), encoding=encoding)
     assert plan_for({"deepspeed": "ds.json"})["zero_1"].value is True
 
 
@@ -81,6 +84,10 @@ def test_fsdps_activation_checkpointing_is_kept():
         ({"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}, r"optimizer\.params\.lr is 0\.5"),
         (zero(3, zero_hpz_partition_size=4), "zero_hpz_partition_size"),
         ({"deepspeed": {"fp16": {"enabled": True, "loss_scale": 128}}}, "fixed fp16.loss_scale"),
+        (zero(3, mics_shard_size="auto"), "mics_shard_size is 'auto'. Give a whole number"),
+        (zero([3]), r"stage is \[3\]. Give 0, 1, 2 or 3"),
+        ({"deepspeed": {"tensor_parallel": {"tp": 2}}}, "tensor_parallel.tp is 2"),
+        ({"parallelism_config": SimpleNamespace(tp_size="two")}, "tp_size is 'two'. Give a whole number"),
         ({"deepspeed": {"zero_optimization": True}}, "Give an object"),
         ({"deepspeed": {"tensor_parallel": {"tp": {"tp_size": 2}}}}, "1 % 2 = 1"),
         ({"tensor_parallel_plan": {"up": "colwise"}}, "without tensor_parallel_size"),
@@ -109,6 +116,7 @@ def test_what_accelerate_launch_passes(launched):
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "offload_params"),
         ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "2"}, "context parallel"),
         ({"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "offload_param"),
+        ({"ACCELERATE_USE_DEEPSPEED": "yes", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "two"}, "stage is 'two'"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "megatron"),
     ):
         with pytest.raises(AnychipError, match=message):

@@ -1,7 +1,7 @@
 import enum
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ import transformers
 import anychip
 from anychip import AnychipError, Runtime, hookimpl
 from anychip.contracts import API_VERSION, ArgumentSpec, Precision, PrecisionOffer
+from anychip.discovery.options import build_options
 from anychip.discovery.registry import registry
 from support.plugins import install, python, register_backend, spec
 from support.tasks import CLASSIFY
@@ -67,7 +68,7 @@ def test_importing_and_listing_load_no_torch():
     )
     output = python("-c", code).stdout
     assert "cpu" in output.split()
-    assert not {"torch", "transformers", "numpy"} & set(output.split())
+    assert not {"torch", "transformers", "numpy", "pydantic"} & set(output.split())
 
 
 def test_a_backends_environment_is_set_before_torch_loads(tmp_path):
@@ -273,6 +274,22 @@ def test_backend_options_of_richer_types_are_made_from_json():
             Runtime(backend_options=options)
     with pytest.raises(AnychipError, match="the mesh is empty"):
         Runtime(backend_options={"mesh": [0, 1]})
+
+
+@pytest.mark.parametrize(
+    ("hint", "given", "expected"),
+    [
+        (list[Path | str], ["here"], [Path("here")]),
+        (Mode | str, "fast", Mode.FAST),
+        (Mode | str, "slow", "slow"),
+        (tuple[torch.dtype, ...], [torch.float16], (torch.float16,)),
+        (RichOptions, RichOptions(), RichOptions()),
+        (float, 1, 1),
+    ],
+)
+def test_a_backend_option_takes_the_first_type_that_fits(hint, given, expected):
+    options = build_options(spec("any", options=make_dataclass("Options", [("option", hint)])), {"option": given})
+    assert (options.option, type(options.option)) == (expected, type(expected))
 
 
 def test_a_backend_that_cannot_take_its_device_is_an_error_of_ours():

@@ -110,6 +110,27 @@ def test_a_flag_wins_in_any_spelling(saved, flags, expected):
     assert {name: getattr(args, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("max_steps", "1e3", 1000),
+        ("max_steps", "1_000", 1000),
+        ("seed", "9007199254740993", 9007199254740993),
+        ("seed", "\uff15", 5),
+        ("learning_rate", "1", 1.0),
+        ("lora", "' On '", True),
+        ("resume_from_checkpoint", "no", False),
+        ("resume_from_checkpoint", "f", "f"),
+        ("lora_targets", "query", ["query"]),
+        ("config_overrides", "{a: 007, b: 1e-3, c: no, d: ' 1'}", {"a": "007", "b": 0.001, "c": "no", "d": " 1"}),
+    ],
+)
+def test_the_setting_decides_the_type_of_a_value(name, text, expected):
+    Path("a.yaml").write_text(f"{name}: {text}", encoding="utf-8")
+    value = settings_from("a.yaml")[name]
+    assert (value, type(value)) == (expected, type(expected))
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 
 
@@ -120,6 +141,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("a.yaml", "training:\n  seed: 1", "not in sections"),
         ("a.yaml", "learning_rate: 0,5", "learning_rate in a.yaml, line 1 is '0,5'. Give a number"),
         ("a.yaml", "seed: 1.5", "Give a whole number"),
+        ("a.yaml", "learning_rate: inf", "Give a number"),
         ("a.yaml", "seed: true", "Give a whole number"),
         ("a.yaml", "lr_scheduler_type: cosin", "Did you mean 'cosine'"),
         ("a.yaml", "seed: 1\nseed: 2", "line 2, sets 'seed' a second time"),

@@ -10,7 +10,10 @@ from anychip.errors import SettingError
 @dataclass(frozen=True)
 class Choice:
     value: Any
+    #: Who asked for it, in words for the user.
     source: str
+    #: Whether a variable gave it, anychip's or a launcher's.
+    from_environment: bool = False
 
 
 class Choices(dict[str, Choice]):
@@ -29,4 +32,5 @@ class Choices(dict[str, Choice]):
 
 
 def refuse(setting: str, remedy: str) -> SettingError:
+    """Build the error for a setting that anychip cannot honour."""
     return SettingError(f"{setting} is not supported by anychip. {remedy}")

@@ -1,16 +1,20 @@
-"""A DeepSpeed configuration, as our settings. DeepSpeed itself is not needed."""
+"""Translates a DeepSpeed configuration into our settings. DeepSpeed itself is not needed."""
 
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anychip.arguments.choices import refuse
 from anychip.arguments.foreign_sharding import NO_OFFLOAD
+from anychip.conversion import INTEGER, MAPPING, SIZE, SWITCH, guess_types
 from anychip.errors import SettingError, describe
 
-# Stage 2 has no twin; full sharding saves at least as much.
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
+# Stage 2 has no equivalent; full sharding saves at least as much.
 _STAGES = {0: {}, 1: {"zero_1": True}, 2: {"fully_shard": True}, 3: {"fully_shard": True}}
 _HALF_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
 _REPEATS_ARGUMENTS = (
@@ -21,26 +25,27 @@ _REPEATS_ARGUMENTS = (
     "optimizer",
     "scheduler",
 )
+_HYBRID_SIZES = ("mics_shard_size", "zero_hpz_partition_size")
 _ONLY_REPORTS = ("steps_per_print", "wall_clock_breakdown", "dump_state", "zero_allow_untested_optimizer")
 
 
-def read_config(setting: Any) -> dict[str, Any]:
-    """A configuration given as a dictionary, as JSON, or as the path of a JSON file."""
+def read_config(setting: Mapping[str, object] | str | os.PathLike[str]) -> dict[str, object]:
+    """Read a configuration that is given as a dictionary, as JSON, or as the path of a JSON file."""
     if isinstance(setting, Mapping):
         return dict(setting)
     try:
         text = os.fspath(setting)
-        return {**json.loads(text if text.startswith("{") else Path(text).read_text(encoding="utf-8-sig"))}
+        return {**json.loads(text if text.startswith("{") else Path(text).read_bytes())}
     except (OSError, TypeError, ValueError) as error:
         raise SettingError(
             f"Cannot read the configuration {setting!r} ({describe(error)}). Give the path of a JSON file."
         ) from error
 
 
-def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Our settings for it. Under "deepspeed_repeats" are its values that the arguments must agree with."""
+def deepspeed_values(config: Mapping[str, object]) -> dict[str, object]:
+    """Translate a configuration. Under "deepspeed_repeats" are its values that the arguments must agree with."""
     values: dict[str, Any] = {}
-    for key, section in config.items():
+    for key, section in guess_types(dict(config)).items():
         if key in ("zero_optimization", "tensor_parallel", *_HALF_PRECISIONS) and not isinstance(section, Mapping):
             raise SettingError(f'DeepSpeed\'s {key!r} is {section!r}. Give an object, such as {{"stage": 1}}.')
         if key == "zero_optimization":
@@ -48,7 +53,9 @@ def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
         elif key in _HALF_PRECISIONS:
             values.update(_precision_values(key, section))
         elif key == "tensor_parallel":
-            values["tensor_parallel_size"] = section.get("autotp_size") or section.get("tp", {}).get("tp_size", 1)
+            inference = MAPPING.require(section.get("tp", {}), "DeepSpeed's tensor_parallel.tp")
+            size = section.get("autotp_size") or inference.get("tp_size", 1)
+            values["tensor_parallel_size"] = SIZE.require(size, "DeepSpeed's tensor parallel size")
         elif key in _REPEATS_ARGUMENTS:
             values.setdefault("deepspeed_repeats", {}).update(_fixed_values(key, section))
         elif key not in _ONLY_REPORTS and not (isinstance(section, Mapping) and section.get("enabled") is False):
@@ -56,35 +63,35 @@ def deepspeed_values(config: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _precision_values(key: str, section: Mapping[str, Any]) -> dict[str, str]:
+def _precision_values(key: str, section: Mapping[str, object]) -> dict[str, str]:
     if section.get("loss_scale"):
         raise refuse(f"DeepSpeed's fixed {key}.loss_scale", "Set it to 0: the scale is always dynamic.")
-    return {"precision": _HALF_PRECISIONS[key]} if str(section.get("enabled")).lower() == "true" else {}
+    return {"precision": _HALF_PRECISIONS[key]} if SWITCH.read(section.get("enabled")) else {}
 
 
-def _zero_values(section: Mapping[str, Any]) -> Mapping[str, Any]:
+def _zero_values(section: Mapping[str, object]) -> Mapping[str, bool]:
     for key, value in section.items():
         if "offload" in key and (value.get("device", "none") != "none" if isinstance(value, Mapping) else value):
             raise refuse(f"DeepSpeed's {key}", NO_OFFLOAD)
-        hybrid = key in ("mics_shard_size", "zero_hpz_partition_size") and value > 1
+        hybrid = key in _HYBRID_SIZES and INTEGER.require(value, f"DeepSpeed's {key}") > 1
         if hybrid or (key.startswith("zero_quantized") and value):
-            raise refuse(f"DeepSpeed's {key}", "Remove it: weights are sharded over all processes, and sent whole.")
-    if (stage := section.get("stage", 0)) not in _STAGES:
-        raise SettingError(f"DeepSpeed's ZeRO stage is {stage!r}. Give 0, 1, 2 or 3.")
+            raise refuse(f"DeepSpeed's {key}", "Remove it: weights are sharded over all ranks, and not quantized.")
+    if (stage := INTEGER.read(section.get("stage", 0))) not in _STAGES:
+        raise SettingError(f"DeepSpeed's ZeRO stage is {section['stage']!r}. Give 0, 1, 2 or 3.")
     return _STAGES[stage]
 
 
-def _fixed_values(path: str, section: Any) -> dict[str, Any]:
+def _fixed_values(path: str, section: object) -> dict[str, object]:
     if not isinstance(section, Mapping):
         return {} if section == "auto" else {path: section}
     return {name: v for key, value in section.items() for name, v in _fixed_values(f"{path}.{key}", value).items()}
 
 
-def check_agreement(repeats: Mapping[str, Any], args: Any, step_rows: int) -> None:
-    """The arguments define the training, so a DeepSpeed value that says otherwise is refused, not dropped."""
+def check_agreement(repeats: Mapping[str, object], args: "TrainingArguments", step_examples: int) -> None:
+    """Refuse a DeepSpeed value that contradicts the arguments, which define the training."""
     optimizer, schedule = (getattr(value, "value", value) for value in (args.optim, args.lr_scheduler_type))
     in_force = {
-        "train_batch_size": step_rows,
+        "train_batch_size": step_examples,
         "train_micro_batch_size_per_gpu": args.per_device_train_batch_size,
         "gradient_accumulation_steps": args.gradient_accumulation_steps,
         "gradient_clipping": args.max_grad_norm,

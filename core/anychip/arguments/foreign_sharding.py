@@ -1,9 +1,9 @@
-"""Other libraries' sharding settings, as ours. What has no equivalent is refused by name."""
+"""Translates other libraries' sharding settings into ours. What has no equivalent is refused by name."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from anychip.arguments.choices import refuse
+from anychip.conversion import INTEGER, SWITCH
 from anychip.errors import SettingError
 
 NO_OFFLOAD = "It cannot offload to the host. Turn offload off; fully_shard=True saves the most device memory."
@@ -18,41 +18,37 @@ _STRATEGIES = {
 }
 
 
-def words(setting: Any) -> list[str]:
-    """The options in a setting that may be a switch, a string or a list of strings and enums."""
+def words(setting: bool | Iterable[object] | None) -> list[str]:
+    """List the options in a setting that may be a switch, a string or a list of strings and enums."""
     if isinstance(setting, bool) or setting is None:
         return []
     items = setting.split() if isinstance(setting, str) else setting
     return [str(getattr(item, "value", item)).lower() for item in items if str(item).lower() != "true"]
 
 
-def _is_on(value: Any) -> bool:
-    return str(value).lower() in ("1", "true")
-
-
-def fsdp_values(options: list[str], config: Mapping[str, Any]) -> dict[str, Any]:
+def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, object]:
     config = {name.removeprefix("fsdp_"): value for name, value in config.items()}
     for option in options:
         if option not in (*_STRATEGIES.values(), "hybrid_shard_zero2", "offload", "auto_wrap"):
             raise SettingError(f"fsdp={option!r} is unknown. Use 'full_shard', or fully_shard=True.")
     named = [str(config.get(name)).lower() for name in ("sharding_strategy", "reshard_after_forward")]
     options = [*options, *(_STRATEGIES.get(name, name) for name in named)]
-    offloads = [name for name, value in config.items() if "offload" in name and _is_on(value)]
+    offloads = [name for name, value in config.items() if "offload" in name and SWITCH.read(value)]
     if "offload" in options or offloads:
         raise refuse(f"FSDP's {(offloads or ['offload'])[0]}", NO_OFFLOAD)
     if any(option.startswith("hybrid_shard") for option in options):
         raise refuse("FSDP's hybrid_shard", _NO_HYBRID)
-    if _is_on(config.get("xla")):
+    if SWITCH.read(config.get("xla")):
         raise refuse("fsdp_config['xla']", "Remove it: the backend decides how to shard.")
     if config.get("ignored_modules"):
         raise refuse("FSDP's ignored_modules", "Remove it: every module is sharded.")
-    values: dict[str, Any] = {"fully_shard": "no_shard" not in options}
-    if _is_on(config.get("activation_checkpointing")):
+    values: dict[str, object] = {"fully_shard": "no_shard" not in options}
+    if SWITCH.read(config.get("activation_checkpointing")):
         values["activation_checkpointing"] = True
     return values
 
 
-def sharded_ddp_values(options: list[str]) -> dict[str, Any]:
+def sharded_ddp_values(options: list[str]) -> dict[str, object]:
     for option in options:
         if option == "offload":
             raise refuse("sharded_ddp='offload'", NO_OFFLOAD)
@@ -61,8 +57,9 @@ def sharded_ddp_values(options: list[str]) -> dict[str, Any]:
     return {"fully_shard": True} if {"zero_dp_2", "zero_dp_3"} & set(options) else {"zero_1": True}
 
 
-def parallelism_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {name: int(value or 1) for name, value in config.items() if name.endswith("_size")}
+def parallelism_values(config: Mapping[str, object]) -> dict[str, object]:
+    given = {name: value for name, value in config.items() if name.endswith("_size") and value}
+    sizes = {name: INTEGER.require(value, f"parallelism_config's {name}") for name, value in given.items()}
     kinds = {"cp_size": "context", "sp_size": "sequence", "pp_size": "pipeline", "ep_size": "expert"}
     for name, kind in kinds.items():
         if sizes.get(name, 1) > 1:
@@ -73,7 +70,7 @@ def parallelism_values(config: Mapping[str, Any]) -> dict[str, Any]:
     replicas, shards, tensor = (sizes.get(f"{name}_size", 1) for name in ("dp_replicate", "dp_shard", "tp"))
     if replicas > 1 and shards > 1:
         raise refuse("parallelism_config's dp_replicate_size with dp_shard_size (hybrid sharding)", _NO_HYBRID)
-    values: dict[str, Any] = {"tensor_parallel_size": tensor} if tensor > 1 else {}
+    values: dict[str, object] = {"tensor_parallel_size": tensor} if tensor > 1 else {}
     if shards > 1:
         values["fully_shard"] = True
     if replicas * shards > 1:

@@ -1,4 +1,4 @@
-"""What `accelerate launch` passes in the environment."""
+"""Reads what `accelerate launch` passes in the environment."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -8,11 +8,12 @@ import psutil
 from anychip.arguments.choices import Choices, refuse
 from anychip.arguments.deepspeed import deepspeed_values, read_config
 from anychip.arguments.foreign_sharding import fsdp_values, parallelism_values
+from anychip.conversion import SWITCH
 
 
 @cache
 def launch_environment() -> Mapping[str, str]:
-    """The variables that this process started with.
+    """Return the variables that this process started with.
 
     transformers 4.57 writes each `TrainingArguments` into the same variables, so in `os.environ` one bf16 run
     would make every later one bf16.
@@ -28,7 +29,7 @@ def launcher_choices() -> Choices:
         choices.choose(f"accelerate launch ({variable})", values)
 
     def is_on(variable: str) -> bool:
-        return environment.get(variable, "").lower() in ("1", "true")
+        return bool(SWITCH.read(environment.get(variable)))
 
     if is_on("ACCELERATE_USE_MEGATRON_LM"):
         raise refuse("accelerate launch --use_megatron_lm", "Use tensor_parallel_size and fully_shard.")
@@ -64,9 +65,9 @@ def _deepspeed_values(settings: Mapping[str, str]) -> dict[str, object]:
         for name in ("offload_optimizer", "offload_param")
     }
     numbers = {
-        name: float(settings[name])
+        name: settings[name]
         for name in ("gradient_accumulation_steps", "gradient_clipping")
         if settings.get(name, "auto") not in ("auto", "none")
     }
-    zero = {"stage": int(settings.get("deepspeed_zero_stage", 2)), **offloads}
+    zero = {"stage": settings.get("deepspeed_zero_stage", 2), **offloads}
     return deepspeed_values({"zero_optimization": zero, **numbers})

@@ -12,7 +12,6 @@ import re
 from importlib.metadata import distributions, entry_points
 from typing import Any
 
-from anychip.arguments.keywords import KEYWORDS
 from anychip.cli import backends, conformance
 from anychip.cli.redaction import redacted
 from anychip.discovery.registry import ALLOW_LIST
@@ -23,7 +22,6 @@ from anychip.testing.workers import Workers
 
 # Whatever has "torch" in its name takes in the vendors' extensions.
 _RELEVANT = re.compile(r"anychip.*|.*torch.*|transformers|accelerate|datasets|numpy|peft|pluggy|safetensors|trl")
-_VARIABLES = (ALLOW_LIST, *(f"ANYCHIP_{keyword.upper()}" for keyword in KEYWORDS), "OMP_NUM_THREADS")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,8 +79,11 @@ def _versions() -> dict[str, str]:
 
 
 def _settings() -> dict[str, str]:
-    """Only variables that are known, and not the options' values, which may be credentials."""
-    settings = {name: os.environ[name] for name in _VARIABLES if os.environ.get(name)}
+    """Report only the variables that are known, and not the options' values, which may be credentials."""
+    from anychip.arguments.keywords import KEYWORDS, variable_for
+
+    variables = (ALLOW_LIST, *map(variable_for, KEYWORDS), "OMP_NUM_THREADS")
+    settings = {name: os.environ[name] for name in variables if os.environ.get(name)}
     return {name: "set" if name == "ANYCHIP_BACKEND_OPTIONS" else value for name, value in settings.items()}
 
 

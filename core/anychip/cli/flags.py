@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from anychip.errors import SettingError
 from anychip.recipes.settings.config_files import SUFFIXES, setting_name
-from anychip.recipes.settings.layers import Sources
-from anychip.recipes.settings.values import Given, Plain, Setting
+from anychip.recipes.settings.precedence import SettingSources
+from anychip.recipes.settings.values import Given, SettingSpec, Unquoted
 
 _FLAG = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)
-_ONE_TEXT = Setting(frozenset({str}))
+_ONE_TEXT = SettingSpec(frozenset({str}))
 
 
-def parse(words: list[str], known: Mapping[str, Setting]) -> Sources:
-    """A flag that is not `known` is kept, to be refused by name later."""
-    sources, remaining = Sources(), list(words)
+def parse(words: list[str], known: Mapping[str, SettingSpec]) -> SettingSources:
+    """Sort the words. A flag that is not `known` is kept, to be refused by name later."""
+    sources, remaining = SettingSources(), list(words)
     while remaining:
         word = remaining.pop(0)
         if not _FLAG.fullmatch(word):
@@ -28,7 +28,7 @@ def parse(words: list[str], known: Mapping[str, Setting]) -> Sources:
         flag = f"--{flag.lstrip('-')}"
         name = setting_name(flag[2:])
         if name not in known and name.startswith("no_") and bool in known.get(name[3:], _ONE_TEXT).kinds and not equals:
-            sources.flags[name[3:]] = Given(False, flag)
+            sources.flags[name[3:]] = Given(False, flag, is_flag=True)
             continue
         setting = _ONE_TEXT if name in ("from_run", "config") else known.get(name)
         values = [attached] if equals else _take_values(remaining, setting)
@@ -39,7 +39,7 @@ def parse(words: list[str], known: Mapping[str, Setting]) -> Sources:
         elif name == "from_run":
             sources.from_run = values[0]
         else:
-            sources.flags[name] = Given(_value(values, setting), flag)
+            sources.flags[name] = Given(_value(values, setting), flag, is_flag=True)
     return sources
 
 
@@ -47,7 +47,7 @@ def _is_config(word: str) -> bool:
     return word.lower().endswith(SUFFIXES)
 
 
-def _take_values(remaining: list[str], setting: Setting | None) -> list[str]:
+def _take_values(remaining: list[str], setting: SettingSpec | None) -> list[str]:
     values: list[str] = []
     while remaining and not _FLAG.fullmatch(remaining[0]):
         if values and setting is not None and list not in setting.kinds:
@@ -59,8 +59,8 @@ def _take_values(remaining: list[str], setting: Setting | None) -> list[str]:
     return values
 
 
-def _value(values: list[str], setting: Setting | None) -> object:
+def _value(values: list[str], setting: SettingSpec | None) -> object:
     if len(values) != 1:
         return values or True
     takes_text = setting is None or bool(setting.kinds & {str, list})
-    return None if not values[0] or (values[0].lower() in ("none", "null") and not takes_text) else Plain(values[0])
+    return None if not values[0] or (values[0].lower() in ("none", "null") and not takes_text) else Unquoted(values[0])

@@ -12,7 +12,7 @@ def split_process_count(words: list[str]) -> tuple[int, list[str]]:
     """How many processes to start, as a flag, a config file or the repeated run says, and the words for each."""
     from anychip.cli.flags import parse
     from anychip.recipes.settings.job import Job
-    from anychip.recipes.settings.layers import last_value
+    from anychip.recipes.settings.precedence import last_value
     from anychip.recipes.settings.values import settings_of
 
     if {"-h", "--help"} & set(words):

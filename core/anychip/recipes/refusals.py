@@ -56,13 +56,12 @@ def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
 
 def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *, repeating: bool) -> None:
     """A repeat on other data is refused, unless other data was asked for. The rest only changes the last bits."""
-    inherited = f"the run {settings.from_run}"
     chosen = [given for name, given in settings.given.items() if name in _CHOOSE_THE_DATA or name.endswith("_column")]
     for part, now in record.data.items():
         then = earlier.data.get(part)
         if isinstance(then, dict) and then.get("fingerprint") != now["fingerprint"]:
             changed = f"The rows of {now['source']} are not those of the earlier run."
-            if repeating and all(given.source == inherited for given in chosen):
+            if repeating and all(given.is_inherited for given in chosen):
                 raise SettingError(f"{changed} Restore them or, to use them as they are, name them with a flag.")
             warn(changed)
     before, after = {**earlier.versions, **earlier.layout}, {**record.versions, **record.layout}

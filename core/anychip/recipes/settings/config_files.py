@@ -12,7 +12,7 @@ import yaml
 
 from anychip.errors import SettingError
 from anychip.recipes.decoding import find_encoding, open_text
-from anychip.recipes.settings.values import Given, Plain, spelt
+from anychip.recipes.settings.values import Given, Unquoted, spelt
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -67,7 +67,7 @@ def _layers(path: Path, heirs: tuple[Path, ...], files: Iterator[int]) -> Iterat
         yield from _layers(_beside(path, parent) or path.parent / parent, (*heirs, path), files)
     for name in layer.keys() & PATHS:
         if isinstance(value := layer[name].value, str) and (found := _beside(path, value)):
-            layer[name] = Given(str(found), layer[name].source)
+            layer[name] = layer[name].with_value(str(found))
     yield layer
 
 
@@ -135,7 +135,7 @@ def _from_yaml(path: Path, node: yaml.Node, level: int, values: Iterator[int]) -
     if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
         raise SettingError(f"{where} has the tag {node.tag}, which is not read. Give a plain value.")
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value if node.style else Plain(node.value)
+        return None if node.tag.endswith(":null") else node.value if node.style else Unquoted(node.value)
     if isinstance(node, yaml.SequenceNode):
         return [_from_yaml(path, item, level + 1, values) for item in node.value]
     found: dict[str, Any] = {}

@@ -56,7 +56,7 @@ class Record:
     def layer(self, source: str) -> dict[str, Given]:
         """The settings that repeat the run."""
         return {
-            name: Given(value, source, was_default=name not in self.sources)
+            name: Given(value, source, is_inherited=True, was_default=name not in self.sources)
             for name, value in self.settings.items()
             if name not in _NOT_REPEATED and self.sources.get(name) != DERIVED
         }

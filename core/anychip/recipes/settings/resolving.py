@@ -15,9 +15,9 @@ from anychip.errors import AnychipError, SettingError, suggestion, warn
 from anychip.recipes.optimizers import CYCLICAL, OPTIMIZERS
 from anychip.recipes.settings.config_files import PATHS, SUFFIXES, Layer, setting_name
 from anychip.recipes.settings.job import Job, flag
-from anychip.recipes.settings.layers import Sources, stacked
+from anychip.recipes.settings.precedence import SettingSources, stacked
 from anychip.recipes.settings.record import DERIVED, FILE_NAME, Record
-from anychip.recipes.settings.values import Given, Setting, settings_of, spelt
+from anychip.recipes.settings.values import Given, SettingSpec, settings_of, spelt
 from anychip.trainer import TrainingArguments
 
 _JOB = Job.__dataclass_fields__.keys()
@@ -26,7 +26,7 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae")
 
 
 @cache
-def known_settings() -> dict[str, Setting]:
+def known_settings() -> dict[str, SettingSpec]:
     job = settings_of(Job)
     known = {**job, **settings_of(TrainingArguments), **job}
     # These take more than their declared types say.
@@ -78,7 +78,7 @@ class Settings:
             raise SettingError(f"The training arguments are invalid: {error}") from error
 
 
-def resolve(sources: Sources) -> Settings:
+def resolve(sources: SettingSources) -> Settings:
     layers, repeated = sources.read()
     if repeated is not None:
         layers[0] = _still_meaningful(layers[0])
@@ -86,7 +86,7 @@ def resolve(sources: Sources) -> Settings:
     for name in settings.given.keys() & PATHS:
         # So that the record of the run means the same from any working folder.
         if isinstance(settings[name], str) and os.path.exists(path := os.path.expanduser(settings[name])):  # noqa: PTH110, PTH111
-            settings.given[name] = Given(str(Path(path).absolute()), settings.given[name].source)
+            settings.given[name] = settings.given[name].with_value(str(Path(path).absolute()))
     _name_optimizer(settings)
     _derive(settings)
     return settings
@@ -100,9 +100,9 @@ def load_arguments(source: str | os.PathLike[str], /, **overrides: Any) -> Train
     path = Path(source)
     keywords = {setting_name(name): Given(value, "the keywords") for name, value in overrides.items()}
     if path.suffix.lower() in SUFFIXES and path.name != FILE_NAME:
-        settings = resolve(Sources(configs=[str(path)], flags=keywords))
+        settings = resolve(SettingSources(configs=[str(path)], flags=keywords))
     else:
-        settings = resolve(Sources(from_run=str(path), flags=keywords))
+        settings = resolve(SettingSources(from_run=str(path), flags=keywords))
     for name in settings.beyond_arguments():
         raise SettingError(
             f"{name} is {settings[name]!r}, which only `anychip train` can build. Pass {name}= with one of "
@@ -134,12 +134,12 @@ def _typed(layer: Layer) -> Layer:
             if given.was_default:
                 continue
             raise
-        typed[name] = Given(value, given.source)
+        typed[name] = given.with_value(value)
     return typed
 
 
 def _unknown(name: str, given: Given) -> SettingError:
-    if given.source.startswith("--"):
+    if given.is_flag:
         nearest = suggestion(given.source, map(flag, (*known_settings(), "from_run")))
         return SettingError(f"Unknown flag {given.source}.{nearest} See `anychip train --help`.")
     advice = suggestion(name, (*known_settings(), "extends"))
@@ -157,7 +157,7 @@ def _name_optimizer(settings: Settings) -> None:
             f"The optimizer {given.value!r} is not known.{suggestion(name, names)} Give {', '.join(OPTIMIZERS)}, "
             "another of transformers' names, or a class's import path such as torch.optim.NAdam."
         )
-    settings.given["optim"] = Given("adamw_torch" if name == "adamw" else name, given.source)
+    settings.given["optim"] = given.with_value("adamw_torch" if name == "adamw" else name)
 
 
 def _derive(settings: Settings) -> None:

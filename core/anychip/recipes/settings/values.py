@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import re
 import types
 import typing
@@ -10,49 +9,52 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 
+from anychip.conversion import INTEGER, NUMBER, SWITCH, Converter, guess_types, union_members
 from anychip.errors import SettingError, suggestion
 
-_SWITCH_WORDS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
-_NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d+)?")
-# Here a number in quotes is still a number.
+# A setting that takes several of these takes the first that fits.
+_SCALARS: dict[type, Converter[object]] = {bool: SWITCH, int: INTEGER, float: NUMBER}
+_WANTED = {**{kind: converter.wanted for kind, converter in _SCALARS.items()}, list: "a list", dict: "a mapping"}
+# In these mappings a number in quotes is still a number.
 _HOLD_NUMBERS = ("lr_scheduler_kwargs", "config_overrides", "model_config")
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", dict: "a mapping"}
 
 
-class Plain(str):
+class Unquoted(str):
     """Text that was written without quotes, and so may stand for a number or a switch."""
 
 
 @dataclass(frozen=True)
 class Given:
+    """A setting's value, and where it came from."""
+
     value: Any
-    #: The flag, or the place in a file.
+    #: The flag, or the place in a file, in words for the user.
     source: str
-    #: An earlier run's default. It counts only where this release has another.
+    is_flag: bool = False
+    #: Whether it comes from the run that is repeated.
+    is_inherited: bool = False
+    #: Whether it was that run's default, which counts only where this release has another.
     was_default: bool = False
+
+    def with_value(self, value: object) -> "Given":
+        return dataclasses.replace(self, value=value)
 
 
 @dataclass(frozen=True)
-class Setting:
+class SettingSpec:
+    """The values that a setting takes."""
+
     kinds: frozenset[type]
-    default: Any = None
+    default: object = None
     choices: tuple[str, ...] = ()
     least: float | None = None
 
     def convert(self, name: str, given: Given) -> Any:
+        """Return the value in the setting's type, or refuse it in the name of its source."""
         value = self._read(given.value)
         if name in _HOLD_NUMBERS and isinstance(value, dict):
-            value = {key: guessed(Plain(item)) if isinstance(item, str) else item for key, item in value.items()}
-        named = given.source if given.source.startswith("--") else f"{name} in {given.source}"
+            value = {key: guess_types(item) if isinstance(item, str) else item for key, item in value.items()}
+        named = given.source if given.is_flag else f"{name} in {given.source}"
         if value is None:
             wanted = " or ".join(text for kind, text in _WANTED.items() if kind in self.kinds) or "one text"
             shown = "not usable" if name.endswith("token") else f"{given.value!r:.80}"
@@ -67,10 +69,10 @@ class Setting:
             raise SettingError(f"{named} is {value}. Give {self.least} or more.")
         return value
 
-    def _read(self, value: Any) -> Any:
-        """`None` if the value is of no kind that the setting takes."""
+    def _read(self, value: object) -> Any:
+        """Return the converted value, or `None` if it is of no kind that the setting takes."""
         if isinstance(value, dict):
-            return guessed(value) if dict in self.kinds else None
+            return guess_types(value, Unquoted) if dict in self.kinds else None
         if isinstance(value, list | tuple):
             flat = all(isinstance(item, str | int | float) for item in value)
             return [str(item) for item in value] if list in self.kinds and flat else None
@@ -81,51 +83,29 @@ class Setting:
             except (ValueError, RecursionError):
                 if text.lstrip().startswith("{") and dict in self.kinds:
                     return None
-        return self._read_text(text)
-
-    def _read_text(self, text: str) -> Any:
-        word = text.strip().lower()
-        if bool in self.kinds and word in _SWITCH_WORDS:
-            return _SWITCH_WORDS[word]
-        if self.kinds & {int, float} and _NUMBER.fullmatch(word) and math.isfinite(number := float(word)):
-            if int in self.kinds and number.is_integer():
-                return int(word) if word.isdecimal() and len(word) < 30 else int(number)
-            if float in self.kinds:
-                return number
+        for kind, converter in _SCALARS.items():
+            if kind in self.kinds and (scalar := converter.read(text)) is not None:
+                return scalar
         if str in self.kinds:
             return text
         return [text] if list in self.kinds else None
 
 
 def spelt(name: str) -> str:
-    """One spelling for names that differ only in case, dashes or spaces."""
+    """Return one spelling for names that differ only in case, dashes or spaces."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
-def guessed(value: Any) -> Any:
-    """Inside a mapping no setting gives the type, so unquoted text is read as YAML 1.2 would."""
-    if isinstance(value, dict):
-        return {key: guessed(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [guessed(item) for item in value]
-    if not isinstance(value, Plain):
-        return value
-    if value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    if _NUMBER.fullmatch(value) and len(value) < 30 and not re.match(r"0\d", value):
-        return float(value) if re.search("[.eE]", value) else int(value)
-    return str(value)
-
-
-def settings_of(cls: type) -> dict[str, Setting]:
+def settings_of(cls: type) -> dict[str, SettingSpec]:
+    """Describe each field of a data class as a setting."""
     hints = typing.get_type_hints(cls)
     return {field.name: _setting(field, hints[field.name]) for field in dataclasses.fields(cls) if field.init}
 
 
-def _setting(field: dataclasses.Field[Any], hint: Any) -> Setting:
+def _setting(field: dataclasses.Field[Any], hint: object) -> SettingSpec:
     kinds: set[type] = {bool} if field.metadata.get("const") is True else set()
     choices = [choice for choice in field.metadata.get("choices", ()) if isinstance(choice, str)]
-    for member in typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,):
+    for member in union_members(hint):
         kind = typing.get_origin(member) or member
         if kind is Literal:
             kinds |= set(map(type, typing.get_args(member)))
@@ -137,4 +117,4 @@ def _setting(field: dataclasses.Field[Any], hint: Any) -> Setting:
             kinds.add(kind if kind in (str, *_WANTED) else dict)
     default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
     default = default.value if isinstance(default, Enum) else default
-    return Setting(frozenset(kinds), default, tuple(choices), field.metadata.get("least"))
+    return SettingSpec(frozenset(kinds), default, tuple(choices), field.metadata.get("least"))

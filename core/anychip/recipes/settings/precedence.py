@@ -38,7 +38,7 @@ _ONE_OF_SEVERAL = ("bf16", "fp16", "use_mps_device", "adafactor", "group_by_leng
 
 
 @dataclass
-class Sources:
+class SettingSources:
     configs: list[str] = field(default_factory=list)
     from_run: str | None = None
     flags: Layer = field(default_factory=dict)
