@@ -11,6 +11,9 @@ from accelerate.state import PartialState
 
 import anychip
 from anychip import AnychipError, Runtime
+from anychip.arguments.choices import Choice, Choices
+from anychip.arguments.keywords import with_environment
+from anychip.arguments.renamed import superseded_keywords
 from anychip.contracts import ArgumentSpec, Backend
 from support import oracle
 from support.plugins import register_backend
@@ -230,6 +233,18 @@ def test_removed_keywords_follow_later_changes():
     args.group_by_length = False
     assert args.get_warmup_steps(100) == 25
     assert type(trained(args)._get_train_sampler()).__name__ == "RandomSampler"
+
+
+@pytest.mark.filterwarnings("ignore:transformers has removed")
+def test_a_keyword_is_superseded_only_if_it_has_a_successor():
+    args = extended(evaluation_strategy="epoch", xpu_backend="mpi", ddp_backend="gloo", sharded_ddp="simple")
+    assert superseded_keywords(args) == {"evaluation_strategy", "xpu_backend"}
+
+
+def test_a_choice_knows_whether_it_came_from_the_environment():
+    os.environ.update(ANYCHIP_PRECISION="bf16", ANYCHIP_ZERO_1="1")
+    choices = with_environment(Choices(zero_1=Choice(False, "the argument zero_1")))
+    assert {name: choice.from_environment for name, choice in choices.items()} == {"zero_1": False, "precision": True}
 
 
 def test_evaluation_follows_arguments_that_were_changed_afterwards():

@@ -46,6 +46,7 @@ def test_a_used_folder_is_resumed_or_overwritten_only_on_request(capsys, undrawn
     Path("out/notes.txt").write_text("mine")
     assert main([*command, "--eval-file=", "--eval-fraction=0", "--lora", "--overwrite-output-dir"]) == 0
     assert main([*command, "--eval-file=", "--eval-fraction=0", "--overwrite-output-dir"]) == 0
+    assert "has removed overwrite_output_dir" not in capsys.readouterr().err
     assert not Path("out/adapter").exists()
     assert "eval_accuracy" not in json.loads(Path("out/all_results.json").read_text())
     assert [Path("out", name).exists() for name in ("checkpoint-2", "checkpoint-3", "notes.txt")] == [True, False, True]

@@ -96,6 +96,7 @@ def test_a_file_wins_over_those_it_extends_and_finds_paths_beside_itself():
         ({"zero_1": True}, ["--zero_1", "false"], {"zero_1": False}),
         ({"eval_strategy": "epoch"}, ["--evaluation-strategy=no"], {"eval_strategy": "no"}),
         ({"warmup_ratio": 0.5}, ["--warmup-steps=0"], {"warmup_steps": 0}),
+        ({"ddp_backend": "gloo"}, ["--xpu-backend=mpi"], {"ddp_backend": "mpi"}),
         ({"effective_batch_size": 9}, ["--gradient-accumulation-steps=2"], {"effective_batch_size": None}),
         ({"bf16": True}, ["--precision=fp32"], {"bf16": False}),
         ({"precision": "bf16"}, ["--no-bf16"], {"precision": None}),

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
-import transformers
+from transformers import TrainingArguments
 
 from anychip.arguments.reading import REFUSED
 from anychip.arguments.renamed import OLDER, default_of
@@ -51,8 +50,8 @@ TRANSLATED = {
 
 #: Those whose purpose our loops meet in their own way. The plan says so when one is set.
 UNNEEDED = {
-    "average_tokens_across_devices": "not needed: the loss is always that of the whole step, over all processes",
-    "dataloader_in_order": "not needed: workers load ahead, and batches keep their order so that a resume loses no row",
+    "average_tokens_across_devices": "not needed: the loss is always that of the full step, over all ranks",
+    "dataloader_in_order": "not needed: workers load ahead, and batches stay in order so that a resume skips none",
     "eval_accumulation_steps": "not needed: outputs move to the host after every batch",
 }
 
@@ -61,19 +60,19 @@ def known_fields() -> set[str]:
     return {*" ".join(HONOURED.values()).split(), *TRANSLATED, *UNNEEDED, *OLDER, *REFUSED}
 
 
-def field_notes(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> dict[str, tuple[Any, str]]:
-    """For the plan: each argument that is set and changes nothing here, with its value and the reason."""
+def field_notes(args: TrainingArguments, vendor_arguments: Iterable[ArgumentSpec]) -> dict[str, tuple[object, str]]:
+    """List for the plan each argument that is set and changes nothing here, with its value and the reason."""
     notes = {vendor.name: vendor.note for vendor in vendor_arguments if vendor.note} | UNNEEDED
-    notes |= {name: OLDER[name].outcome for name in OLDER if OLDER[name].outcome.startswith("not needed:")}
+    notes |= {name: keyword.outcome for name, keyword in OLDER.items() if keyword.is_unneeded}
     known = known_fields()
-    for field in dataclasses.fields(transformers.TrainingArguments):
+    for field in dataclasses.fields(TrainingArguments):
         if field.init and field.name not in known and _is_set(args, field.name):
             notes[field.name] = "newer than this anychip, whose loops do not read it"
             warn(f"The argument {field.name} is {notes[field.name]}. Upgrade anychip.")
     return {name: (getattr(args, name), note) for name, note in notes.items() if _is_set(args, name)}
 
 
-def _is_set(args: Any, name: str) -> bool:
+def _is_set(args: TrainingArguments, name: str) -> bool:
     value = getattr(args, name, None)
-    is_upstream = name in transformers.TrainingArguments.__dataclass_fields__
+    is_upstream = name in TrainingArguments.__dataclass_fields__
     return value is not None and not (is_upstream and value == default_of(name))

@@ -1,7 +1,7 @@
-"""A vendor's own class of arguments, which may lack fields that the stock Trainer reads."""
+"""Converts a vendor's own class of arguments, which may lack fields that the stock Trainer reads."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import transformers
 
@@ -10,8 +10,8 @@ from anychip.errors import SettingError
 T = TypeVar("T", bound=transformers.TrainingArguments)
 
 
-def converted(args: Any, cls: type[T]) -> T:
-    """The same values in `cls`. Attributes that it does not know stay attributes, for plugins to read."""
+def converted(args: object, cls: type[T]) -> T:
+    """Copy the values into `cls`. Attributes that it does not know stay attributes, for plugins to read."""
     if not dataclasses.is_dataclass(args) or isinstance(args, type):
         raise SettingError(f"args is {args!r}. Pass a transformers.TrainingArguments.")
     shared = {field.name for field in dataclasses.fields(cls) if field.init} & vars(args).keys()

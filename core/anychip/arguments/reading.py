@@ -1,10 +1,9 @@
 """Reads from training arguments what they ask of the hardware."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
-import transformers
+from transformers import TrainingArguments
 
 from anychip.arguments.choices import Choices, refuse
 from anychip.arguments.deepspeed import deepspeed_values, read_config
@@ -14,7 +13,7 @@ from anychip.contracts import ArgumentSpec, Request
 from anychip.errors import AnychipError, SettingError, describe
 
 # For each argument that the loop cannot honour: the values at which it asks for nothing, and the alternative.
-_REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
+_REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "jit_mode_eval": ((False,), "It traces the model for one device. Use torch_compile=True."),
     "mp_parameters": (("",), "It is for SageMaker's model parallel. Use tensor_parallel_size or fully_shard=True."),
     "past_index": ((-1,), "Carry the state in your own compute_loss."),
@@ -25,7 +24,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "use_legacy_prediction_loop": ((False,), "Leave it off: the one evaluation loop gives the same outputs."),
 }
 REFUSED = {name: remedy for name, (_, remedy) in _REFUSED.items()}
-_IN_BACKWARD = "It changes weights during backward, before a step is whole. Use {}, with zero_1=True to save memory."
+_IN_BACKWARD = "It changes weights during backward, before a step is complete. Use {}, with zero_1=True to save memory."
 #: For arguments that are otherwise honoured: the ending of each value that is not, and the alternative.
 REFUSED_VALUES = {
     ("debug", "tpu_metrics_debug"): REFUSED["tpu_metrics_debug"],
@@ -37,11 +36,12 @@ _SAMPLING = ("random", "sequential", "group_by_length", "batch_rebalance")
 _SHARED_KEYWORDS = ("zero_1", "tensor_parallel_size")
 
 
-def argument_choices(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> Choices:
+def argument_choices(args: TrainingArguments, vendor_arguments: Iterable[ArgumentSpec]) -> Choices:
+    """Collect what the arguments ask for, and refuse what cannot be honoured."""
     _refuse_unsupported(args)
     choices = keyword_choices({name: our_keyword(args, name) for name in KEYWORDS}, "the argument {}".format)
 
-    def choose(argument: str, **values: Any) -> None:
+    def choose(argument: str, **values: object) -> None:
         choices.choose(f"the argument {argument}", values)
 
     for vendor in vendor_arguments:
@@ -61,7 +61,7 @@ def argument_choices(args: Any, vendor_arguments: Iterable[ArgumentSpec]) -> Cho
     return choices
 
 
-def _meaning(vendor: ArgumentSpec, value: Any) -> dict[str, Any]:
+def _meaning(vendor: ArgumentSpec, value: object) -> dict[str, object]:
     try:
         return dict(vendor.meaning(value))
     except AnychipError:
@@ -73,14 +73,14 @@ def _meaning(vendor: ArgumentSpec, value: Any) -> dict[str, Any]:
         ) from error
 
 
-def our_keyword(args: Any, name: str) -> Any:
-    """Its value, unless a class that knows nothing of anychip declares the name, and so means something else by it."""
+def our_keyword(args: TrainingArguments, name: str) -> object:
+    """Return an argument, unless a class that knows nothing of anychip declares it, and so means something else."""
     strangers = (cls for cls in type(args).__mro__ if not hasattr(cls, "_has_runtime_keywords"))
     theirs = any(hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ()) for cls in strangers)
     return None if theirs and name not in _SHARED_KEYWORDS else getattr(args, name, None)
 
 
-def _existing_sharding(args: Any) -> dict[str, dict[str, Any]]:
+def _existing_sharding(args: TrainingArguments) -> dict[str, dict[str, object]]:
     found = {}
     if fsdp := getattr(args, "fsdp", None):
         found["fsdp"] = fsdp_values(words(fsdp), read_config(getattr(args, "fsdp_config", None) or {}))
@@ -95,17 +95,17 @@ def _existing_sharding(args: Any) -> dict[str, dict[str, Any]]:
     return found
 
 
-def overrides_device(args: Any) -> bool:
-    """Whether a subclass names its own device, as scripts for Apple's GPUs once had to."""
+def overrides_device(args: TrainingArguments) -> bool:
+    """Tell whether a subclass names its own device, as scripts for Apple's GPUs once had to."""
     for cls in type(args).__mro__:
-        if cls is transformers.TrainingArguments or "_has_runtime_keywords" in vars(cls):
+        if cls is TrainingArguments or "_has_runtime_keywords" in vars(cls):
             return False
         if vars(cls).keys() & {"device", "_setup_devices"}:
             return True
     return False
 
 
-def _refuse_unsupported(args: Any) -> None:
+def _refuse_unsupported(args: TrainingArguments) -> None:
     for name, (harmless, remedy) in _REFUSED.items():
         value = getattr(args, name, None)
         if value is not None and value not in harmless:

@@ -1,66 +1,75 @@
-"""Keywords of other releases of transformers, translated into those that the installed release has."""
+"""Translates the keywords of other releases of transformers into those that the installed release has."""
 
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers import TrainingArguments
 
 from anychip.errors import SettingError, warn
 
 #: Where an arguments object remembers each such keyword's value when it was translated, and what became of it.
 RECORD = "_anychip_translations"
 
-_UPSTREAM = {field.name: field for field in dataclasses.fields(transformers.TrainingArguments)}
+_UPSTREAM = {field.name: field for field in dataclasses.fields(TrainingArguments)}
 # From 5.0 a fraction in warmup_steps is a ratio.
 _STEPS_MAY_BE_RATIO = int(transformers.__version__.split(".")[0]) >= 5
 
 
+#: From a keyword's value and the arguments, makes its successor's value.
+Conversion = Callable[[Any, TrainingArguments], object]
+
+
 @dataclass(frozen=True)
 class Keyword:
+    """A keyword of another release."""
+
     type: type
-    #: What becomes of it.
+    #: What becomes of it, in words for the user.
     outcome: str
-    #: From its value and the arguments, the fields that it sets.
-    successors: Callable[[Any, Any], Mapping[str, Any]] = lambda value, args: {}
+    #: The field that it sets, if any.
+    successor: str | None = None
+    convert: Conversion = lambda value, args: value
+    #: Whether our loops meet its purpose in their own way.
+    is_unneeded: bool = False
 
 
-def default_of(name: str) -> Any:
+def default_of(name: str) -> object:
     field = _UPSTREAM[name]
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 
 
-def _sets(successor: str, kind: type, convert: Callable[[Any, Any], Any] = lambda value, args: value) -> Keyword:
-    return Keyword(kind, f"translated to {successor}", lambda value, args: {successor: convert(value, args)})
+def _sets(successor: str, kind: type, convert: Conversion = lambda value, args: value) -> Keyword:
+    return Keyword(kind, f"translated to {successor}", successor, convert)
 
 
 def _switches(successor: str, setting: object) -> Keyword:
     return _sets(successor, bool, lambda on, _: setting if on else default_of(successor))
 
 
-def _warmup(ratio: float, _: Any) -> float:
+def _unneeded(kind: type, reason: str) -> Keyword:
+    return Keyword(kind, f"not needed: {reason}", is_unneeded=True)
+
+
+def _warmup(ratio: float, _: TrainingArguments) -> float:
     if not 0 <= ratio <= 1:
-        raise SettingError(f"warmup_ratio is {ratio}. Give a share of the run between 0 and 1.")
+        raise SettingError(f"warmup_ratio is {ratio}. Give a fraction of the run between 0 and 1.")
     # warmup_steps=1.0 would be a single step.
     return min(ratio, math.nextafter(1, 0))
 
 
-def _repository(_: str, args: Any) -> str:
+def _repository(_: str, args: TrainingArguments) -> str:
     name = getattr(args, "push_to_hub_model_id", None) or Path(args.output_dir or "trainer_output").name
     return "/".join(filter(None, (getattr(args, "push_to_hub_organization", None), name)))
 
 
-def _ray_scope(scope: str, _: Any) -> Mapping[str, Any]:
-    os.environ["RAY_SCOPE"] = scope
-    return {}
-
-
-_AUTOCAST = "not needed: the backend supplies mixed precision"
-_BLOCKS = "not needed: full sharding cuts each of the model's blocks"
+_AUTOCAST = "the backend supplies mixed precision"
+_BLOCKS = "each of the model's blocks is sharded"
 _ONLY_OFF = "accepted only where it asks for nothing"
 #: Keywords that some supported release no longer has.
 OLDER = {
@@ -77,14 +86,14 @@ OLDER = {
     "adafactor": _switches("optim", "adafactor"),
     "include_inputs_for_metrics": _switches("include_for_metrics", ["inputs"]),
     "include_tokens_per_second": _switches("include_num_input_tokens_seen", "all"),
-    "ray_scope": Keyword(str, "given to Ray Tune", _ray_scope),
-    "half_precision_backend": Keyword(str, _AUTOCAST),
-    "fp16_backend": Keyword(str, _AUTOCAST),
-    "fp16_opt_level": Keyword(str, _AUTOCAST),
-    "fsdp_min_num_params": Keyword(int, _BLOCKS),
-    "fsdp_transformer_layer_cls_to_wrap": Keyword(str, _BLOCKS),
+    "ray_scope": Keyword(str, "given to Ray Tune"),
+    "half_precision_backend": _unneeded(str, _AUTOCAST),
+    "fp16_backend": _unneeded(str, _AUTOCAST),
+    "fp16_opt_level": _unneeded(str, _AUTOCAST),
+    "fsdp_min_num_params": _unneeded(int, _BLOCKS),
+    "fsdp_transformer_layer_cls_to_wrap": _unneeded(str, _BLOCKS),
     "save_safetensors": Keyword(bool, "not needed on transformers 5, which always writes safetensors"),
-    "overwrite_output_dir": Keyword(bool, "read as leave to replace another run's checkpoints"),
+    "overwrite_output_dir": Keyword(bool, "read as permission to replace another run's checkpoints"),
     "logging_dir": Keyword(str, "given to TensorBoard"),
     "sharded_ddp": Keyword(str, "read as zero_1 or fully_shard"),
     "dispatch_batches": Keyword(bool, "read as that of accelerator_config"),
@@ -107,6 +116,8 @@ _NEWER = {
     "ddp_static_graph": Keyword(bool, _READ),
     "enable_jit_checkpoint": Keyword(bool, _READ),
 }
+#: For each keyword that has one, the field that it sets.
+SUCCESSORS = {name: keyword.successor for name, keyword in {**OLDER, **_NEWER}.items() if keyword.successor}
 #: Those that the installed release lacks, or keeps only in name.
 REMOVED = {
     name: keyword
@@ -115,15 +126,17 @@ REMOVED = {
 }
 
 
-def translate(args: Any) -> dict[str, tuple[Any, str]]:
-    """Apply the keywords that were given or have changed. Returns each one's value and what became of it."""
-    record: dict[str, tuple[Any, str]] = dict(vars(args).get(RECORD) or {})
+def translate(args: Any) -> dict[str, tuple[object, str]]:
+    """Apply the keywords that were given or have changed. Return each one's value and what became of it."""
+    record: dict[str, tuple[object, str]] = dict(vars(args).get(RECORD) or {})
     for name, keyword in REMOVED.items():
         value = getattr(args, name, None)
         if value is None or (name in record and record[name][0] == value):
             continue
-        overruling = _set_successors(args, name, keyword.successors(value, args), name in record)
-        record[name] = (value, f"overruled by {overruling}, which is set too" if overruling else keyword.outcome)
+        stands = _set_successor(args, name, value, replace=name in record)
+        record[name] = (value, keyword.outcome if stands else f"overruled by {keyword.successor}, which is set too")
+        if name == "ray_scope":
+            os.environ["RAY_SCOPE"] = value
         if name in OLDER:
             shown = "..." if name.endswith("token") else repr(value)
             warn(f"transformers has removed {name}={shown}; it is {record[name][1]}.")
@@ -137,13 +150,25 @@ def translate(args: Any) -> dict[str, tuple[Any, str]]:
     return {name: entry for name, entry in record.items() if not name.endswith("token")}
 
 
-def _set_successors(args: Any, name: str, successors: Mapping[str, Any], replace: bool) -> str | None:
-    """Gives the name of a successor that has a value of its own, and so wins."""
-    for successor, value in successors.items():
-        current = getattr(args, successor)
-        # A fraction in warmup_steps is an earlier ratio.
-        untouched = not current or current == default_of(successor) or (name == "warmup_ratio" and current < 1)
-        if not (untouched or replace or current == value):
-            return successor
-        setattr(args, successor, value)
-    return None
+def _set_successor(args: TrainingArguments, name: str, value: object, *, replace: bool) -> bool:
+    """Set the keyword's successor. Return false if that has a value of its own, and so wins."""
+    keyword = REMOVED[name]
+    if keyword.successor is None:
+        return True
+    wanted, current = keyword.convert(value, args), getattr(args, keyword.successor)
+    # A fraction in warmup_steps is an earlier ratio.
+    untouched = not current or current == default_of(keyword.successor) or (name == "warmup_ratio" and current < 1)
+    if stands := untouched or replace or current == wanted:
+        setattr(args, keyword.successor, wanted)
+    return bool(stands)
+
+
+def superseded_keywords(args: TrainingArguments) -> set[str]:
+    """Name the keywords that were given, and for which a successor now speaks."""
+    return SUCCESSORS.keys() & (vars(args).get(RECORD) or {})
+
+
+def without_warning(**keywords: object) -> dict[str, object]:
+    """Extend keywords that have no successor, so that `anychip.TrainingArguments` takes them as already reported."""
+    record = {name: (value, REMOVED[name].outcome) for name, value in keywords.items() if name in REMOVED}
+    return {**keywords, RECORD: record}

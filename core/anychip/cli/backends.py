@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-from typing import Any
 
 from anychip import discovery
 from anychip.plan import format_table
@@ -18,18 +17,18 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def listed() -> list[dict[str, Any]]:
+def listed() -> list[dict[str, object]]:
     return [dataclasses.asdict(info) for info in discovery.backends()]
 
 
-def table(found: list[dict[str, Any]]) -> str:
+def table(found: list[dict[str, object]]) -> str:
     rows = [
         (
-            info["name"],
+            str(info["name"]),
             "yes" if info["available"] else "no",
             "-" if info["priority"] is None else str(info["priority"]),
-            info["distribution"] or "-",
-            info["reason"],
+            str(info["distribution"] or "-"),
+            str(info["reason"]),
         )
         for info in found
     ]

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The exit status is 1 if any cannot be resumed."""
+    """Print the list. The exit status is 1 if any checkpoint cannot be resumed."""
     folder = options.folder
     if not folder.is_dir():
         raise CheckpointError(f"There is no folder {folder}. Name a run's output folder, or one checkpoint.")
@@ -42,14 +42,14 @@ def run(options: argparse.Namespace) -> int:
 
 def _report(saved: history.Saved) -> dict[str, Any]:
     try:
-        whole, detail = True, "whole" if verify(saved.folder) else "complete, but it has no checksums"
+        is_complete, detail = True, "complete" if verify(saved.folder) else "complete, but it has no checksums"
     except CheckpointError as error:
-        whole, detail = False, str(error)
+        is_complete, detail = False, str(error)
     return {
         "path": str(saved.folder),
         "run": saved.run,
         "saved_at": datetime.fromtimestamp(saved.time).astimezone().isoformat(timespec="seconds"),
         "bytes": sum(path.stat().st_size for path in saved.folder.rglob("*") if path.is_file()),
-        "whole": whole,
+        "whole": is_complete,
         "detail": detail,
     }

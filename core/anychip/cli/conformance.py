@@ -8,7 +8,6 @@ import dataclasses
 import json
 import sys
 from collections import Counter
-from typing import Any
 
 from anychip.plan import format_table
 from anychip.testing.catalogue import CHECKS, selected
@@ -39,8 +38,8 @@ def run(options: argparse.Namespace) -> int:
         report = {"format": 1, "backend": options.backend, "passed": not counts["failed"], "results": results}
         print(json.dumps(report, indent=2))
     else:
-        tally = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
-        print(f"{table(results)}\n\n{options.backend}: {tally}")
+        totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
+        print(f"{table(results)}\n\n{options.backend}: {totals}")
         if any(result["check"] == "collectives" and result["status"] == "failed" for result in results):
             print(f"The checks between processes need {options.nproc} devices. With only one, pass --nproc 1.")
     return 1 if counts["failed"] else 0
@@ -51,7 +50,7 @@ def _show_progress(text: str) -> None:
         print(f"\r{text:60}\r", end="", file=sys.stderr, flush=True)
 
 
-def table(results: list[dict[str, Any]]) -> str:
+def table(results: list[dict[str, str]]) -> str:
     rows = [
         (f"{result['check']} {result['case']}".strip(), result["status"].replace("failed", "FAILED"), result["detail"])
         for result in results

@@ -14,6 +14,7 @@ from typing import Any
 
 from anychip.cli import backends, conformance
 from anychip.cli.redaction import redacted
+from anychip.discovery.probing import PASSED_OVER
 from anychip.discovery.registry import ALLOW_LIST
 from anychip.plan import format_table
 from anychip.testing.catalogue import selected
@@ -50,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
 def _conclusion(report: dict[str, Any]) -> str:
     if not report["passed"]:
         return "Something is wrong: see FAILED above."
-    idle = [made["reason"] for made in report["plan"].values() if made["value"] == "passed over"]
+    idle = [made["reason"] for made in report["plan"].values() if made["value"] == PASSED_OVER]
     chosen = report["plan"]["backend"]["value"]
     return (
         " ".join([f"Training works on {chosen!r}, but other hardware here is unused.", *idle])
@@ -68,7 +69,7 @@ def _pairs(values: dict[str, str]) -> str:
 
 
 def _versions() -> dict[str, str]:
-    """Read from the installed files, so that a library which crashes on import is still named."""
+    """Read the versions from the installed files, so that a library which crashes on import is still named."""
     plugins = {entry.dist.name for entry in entry_points(group="anychip") if entry.dist}
     found: dict[str, str] = {}
     for package in distributions():
@@ -87,7 +88,7 @@ def _settings() -> dict[str, str]:
     return {name: "set" if name == "ANYCHIP_BACKEND_OPTIONS" else value for name, value in settings.items()}
 
 
-def _try_training(timeout: float) -> dict[str, Any]:
+def _try_training(timeout: float) -> dict[str, object]:
     with Workers(1, timeout) as workers:
         reply = workers.ask("listing:plan", None)
         if reply.status == "passed":

@@ -5,16 +5,15 @@ import logging
 import os
 from pathlib import Path
 
+from anychip.cli.flags import parse
 from anychip.errors import AnychipError, SettingError
+from anychip.recipes.settings.job import Job
+from anychip.recipes.settings.precedence import last_value
+from anychip.recipes.settings.values import settings_of
 
 
 def split_process_count(words: list[str]) -> tuple[int, list[str]]:
-    """How many processes to start, as a flag, a config file or the repeated run says, and the words for each."""
-    from anychip.cli.flags import parse
-    from anychip.recipes.settings.job import Job
-    from anychip.recipes.settings.precedence import last_value
-    from anychip.recipes.settings.values import settings_of
-
+    """Find how many processes a flag, a config file or the repeated run asks for, and the words for each."""
     if {"-h", "--help"} & set(words):
         return 1, words
     known = settings_of(Job)
@@ -30,6 +29,7 @@ def split_process_count(words: list[str]) -> tuple[int, list[str]]:
 
 
 def launch(processes: int, words: list[str]) -> int:
+    """Run the command under torchrun, and return its exit status."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -45,7 +45,7 @@ def launch(processes: int, words: list[str]) -> int:
         rank, first = max(failure.failures.items(), key=lambda ended: (ended[1].exitcode > 0, -ended[1].timestamp))
         if first.exitcode < 0:
             raise AnychipError(
-                f"Process {rank} was ended by {first.signal_name()}. If memory ran out, use a smaller batch or "
+                f"Rank {rank} was ended by {first.signal_name()}. If memory ran out, use a smaller batch or "
                 "fewer processes."
             ) from None
         return first.exitcode  # It has printed its own error.
@@ -55,13 +55,12 @@ def launch(processes: int, words: list[str]) -> int:
 
 
 def is_first_to_say(message: str) -> bool:
-    """False if another of this machine's processes has said it. torchrun gives them folders side by side."""
+    """Tell whether no other rank on this machine has said it. torchrun gives the ranks folders side by side."""
     if not (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")) or error_file == os.devnull:
         return True
+    name = hashlib.sha256(message.encode(errors="replace")).hexdigest()
     try:
-        (Path(error_file).parent.parent / hashlib.sha256(message.encode(errors="replace")).hexdigest()).touch(
-            exist_ok=False
-        )
+        (Path(error_file).parent.parent / name).touch(exist_ok=False)
     except OSError as error:
         return not isinstance(error, FileExistsError)
     return True

@@ -22,11 +22,11 @@ _ASSIGNMENT = re.compile(rf"([\w-]*(?:{_SECRET_WORDS})[\w-]*(?:=|['\"]: ?)['\"]?
 _SHORTEST_SECRET = 6
 
 
-def redacted(report: Any) -> Any:
-    """A copy of JSON data without secrets, and with `~` for the home folder."""
+def redacted(report: object) -> Any:
+    """Copy JSON data without secrets, and with `~` for the home folder."""
     secrets = sorted((value for value in _known_secrets() if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
-    def clean(data: Any, name: str = "") -> Any:
+    def clean(data: object, name: str = "") -> object:
         if isinstance(data, dict):
             # A decision's name is the key above its "value".
             return {clean(key): clean(value, name if key == "value" else key) for key, value in data.items()}

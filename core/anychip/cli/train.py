@@ -1,4 +1,4 @@
-"""`anychip train`: config files and flags to a run, and its result to the screen."""
+"""`anychip train`: starts a run from config files and flags, and prints its result."""
 
 import json
 import signal
@@ -8,7 +8,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from anychip.cli.flags import parse
 from anychip.cli.launch import is_first_to_say
@@ -59,7 +58,7 @@ def _print_help() -> None:
         ("--output-dir", "Where the model goes. Default: a new dated folder in runs/."),
         ("--optim", "adamw, adam, adafactor, sgd, rmsprop, transformers' others, or a class's import path."),
         ("--lr-scheduler-type", "linear, cosine, cyclical, or transformers' others."),
-        ("--effective-batch-size", "The rows in each optimizer step, over all processes."),
+        ("--effective-batch-size", "The examples in each optimizer step, over all ranks."),
     ]
     others = " ".join(flag(name) for name in sorted(known_settings().keys() - Job.__dataclass_fields__.keys()))
     print(_USAGE, format_table(("flag", "meaning"), rows), sep="\n")
@@ -84,9 +83,8 @@ def _print_summary(settings: Settings, outcome: Outcome) -> None:
     width = max((len(name) for name in shown), default=0) + 2
     print()
     if "train_runtime" in metrics:
-        print(
-            f"Trained for {metrics['train_runtime']:.1f} s, at {metrics['train_samples_per_second']:.1f} rows a second."
-        )
+        seconds, speed = metrics["train_runtime"], metrics["train_samples_per_second"]
+        print(f"Trained for {seconds:.1f} s, at {speed:.1f} examples a second.")
     for name, value in shown.items():
         before = f"  (before training: {outcome.before[name]:.4f})" if name in outcome.before else ""
         print(f"{name:<{width}}{value:.4f}{before}")
@@ -102,23 +100,22 @@ def _print_summary(settings: Settings, outcome: Outcome) -> None:
 
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Each once, and without the place in our source, which means nothing on the command line."""
+    """Print each warning once, and without the place in our source, which means nothing on the command line."""
     said: set[str] = set()
 
-    def show(message: Any, *_: Any, **__: Any) -> None:
+    def show(message: object, *_: object, **__: object) -> None:
         if (text := str(message)) not in said and is_first_to_say(text):
             print(f"warning: {text}", file=sys.stderr)
         said.add(text)
 
     with warnings.catch_warnings():
         warnings.showwarning = show
-        warnings.filterwarnings("ignore", "transformers has removed overwrite_output_dir")  # The command has not.
         yield
 
 
 @contextmanager
 def _ending_in_order() -> Iterator[None]:
-    """SIGTERM would otherwise end the process before its record and MLflow say that it was interrupted."""
+    """Turn SIGTERM into an exit, so that the record and MLflow can say that the run was interrupted."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,4 +1,4 @@
-"""Finding plugins, and choosing among what they offer. Nothing here imports torch."""
+"""Finds plugins, and chooses among what they offer. Nothing here imports torch."""
 
 from anychip.discovery.choosing import (
     choose_collectives,

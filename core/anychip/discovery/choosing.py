@@ -1,7 +1,7 @@
 """Chooses each part of a runtime from the offers that plugins make for its backend."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from anychip.contracts import (
     CollectivesOffer,
@@ -12,24 +12,22 @@ from anychip.contracts import (
     SpeedupOffer,
     Zero1Offer,
 )
-from anychip.discovery.registry import Collected, Offered, Source, collect, highest_priority
+from anychip.contracts.offers import Offer
+from anychip.discovery.registry import Collected, Offered, PluginSource, collect, highest_priority
 from anychip.errors import BackendError, SettingError, suggestion
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Offer)
 
 _TIE_REMEDY = "Remove one of the plugins, or give its offer another priority."
 _FP32 = Offered(
     PrecisionOffer(name="fp32", support="native", reason="every backend has it", create=lambda _: Precision()),
-    Source("anychip"),
+    PluginSource("anychip"),
 )
 
 
 def choose_precision(context: Context, asked_by: str | None) -> PrecisionOffer:
     collected = _collect("anychip_precisions", PrecisionOffer, context)
-    by_name: dict[str, list[Offered[PrecisionOffer]]] = {}
-    for found in collected.offers:
-        by_name.setdefault(found.offer.name, []).append(found)
-    by_name.setdefault("fp32", [_FP32])
+    by_name = {"fp32": [_FP32], **_by_name(collected)}
 
     name = context.request.precision
     reason = f"chosen by {asked_by}" if asked_by else "the default"
@@ -50,15 +48,14 @@ def choose_precision(context: Context, asked_by: str | None) -> PrecisionOffer:
 def _best_precision(rivals: list[Offered[PrecisionOffer]]) -> PrecisionOffer:
     # A plugin that adds a precision must not tie with the backend's own word that it lacks it.
     usable = [found for found in rivals if found.offer.support != "unsupported"] or rivals[:1]
-    offer: PrecisionOffer = highest_priority(usable, "a precision", _TIE_REMEDY).offer
-    return offer
+    return highest_priority(usable, "a precision", _TIE_REMEDY).offer
 
 
 def _automatic_precision(by_name: dict[str, list[Offered[PrecisionOffer]]]) -> str:
     with_native = [rivals for rivals in by_name.values() if any(found.offer.support == "native" for found in rivals)]
     offers = [_best_precision(rivals) for rivals in with_native]
-    ranks = {offer.name: offer.auto_rank for offer in offers if offer.support == "native" and offer.auto_rank > 0}
-    winners = [name for name, rank in ranks.items() if rank == max(ranks.values())]
+    scores = {offer.name: offer.auto_rank for offer in offers if offer.support == "native" and offer.auto_rank > 0}
+    winners = [name for name, score in scores.items() if score == max(scores.values())]
     if len(winners) > 1:
         raise BackendError(f"precision='auto' finds {' and '.join(winners)} equally good. Name one of them.")
     return winners[0] if winners else "fp32"
@@ -95,15 +92,13 @@ def choose_zero_1(context: Context) -> Zero1Offer:
 
 
 def choose_speedups(context: Context, asked_by: str | None) -> list[SpeedupOffer]:
-    """Those that the request allows, the highest priority first."""
+    """Choose the speed-ups that the request allows, the highest priority first."""
     wanted, backend = context.request.speedups, context.backend.name
     if wanted is False:
         context.plan.record("speedups", "none", f"chosen by {asked_by}")
         return []
     collected = _collect("anychip_speedups", SpeedupOffer, context)
-    rivals = {
-        name: [f for f in collected.offers if f.offer.name == name] for name in (f.offer.name for f in collected.offers)
-    }
+    rivals = _by_name(collected)
     named = wanted if isinstance(wanted, tuple) else ()
     for name in named:
         if name not in rivals:
@@ -113,7 +108,7 @@ def choose_speedups(context: Context, asked_by: str | None) -> list[SpeedupOffer
             )
     chosen = []
     for name, found in rivals.items():
-        offer: SpeedupOffer = highest_priority(found, "a speed-up", _TIE_REMEDY).offer
+        offer = highest_priority(found, "a speed-up", _TIE_REMEDY).offer
         if wanted is True or name in named or (wanted is None and offer.default):
             chosen.append(offer)
         else:
@@ -131,12 +126,18 @@ def _collect(hook: str, kind: type[T], context: Context) -> Collected[T]:
     return collected
 
 
+def _by_name(collected: Collected[T]) -> dict[str, list[Offered[T]]]:
+    rivals: dict[str, list[Offered[T]]] = {}
+    for found in collected.offers:
+        rivals.setdefault(found.offer.name, []).append(found)
+    return rivals
+
+
 def _choose(collected: Collected[T], fits: Callable[[T], bool], wanted: str, remedy: str, context: Context) -> T:
-    fitting: list[Offered[Any]] = [found for found in collected.offers if fits(found.offer)]
+    fitting = [found for found in collected.offers if fits(found.offer)]
     if not fitting:
         raise BackendError(
             f"The {context.backend.name!r} backend cannot serve {wanted}: no plugin offers that for it. "
             f"{remedy}, or use another backend.{collected.explain_failures()}"
         )
-    offer: T = highest_priority(fitting, f"how to serve {wanted}", _TIE_REMEDY).offer
-    return offer
+    return highest_priority(fitting, f"how to serve {wanted}", _TIE_REMEDY).offer

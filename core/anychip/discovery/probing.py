@@ -19,10 +19,12 @@ from anychip.contracts import (
     Request,
 )
 from anychip.discovery.options import build_options
-from anychip.discovery.registry import ALLOW_LIST, PLUGIN_FAULTS, Offered, Source, highest_priority, registry
+from anychip.discovery.registry import ALLOW_LIST, PLUGIN_FAULTS, Offered, PluginSource, highest_priority, registry
 from anychip.errors import AnychipError, BackendError, describe, suggestion, warn
 from anychip.plan import Plan
 
+#: The value in the plan of a backend that has hardware here, and could not be used.
+PASSED_OVER = "passed over"
 _HOW_TO_CHOOSE = "Choose with ANYCHIP_BACKEND or Runtime(backend=...)"
 
 
@@ -38,7 +40,7 @@ class BackendInfo:
 
 
 def backends() -> list[BackendInfo]:
-    """Every discovered backend and broken plugin, the usable ones first, by priority. Imports no torch."""
+    """List every discovered backend and broken plugin, the usable ones first, by priority. This imports no torch."""
     found = []
     for offered in _specs():
         spec, verdict = offered.offer, _probe(offered.offer)
@@ -78,7 +80,7 @@ def open_backend(request: Request, asked_by: str | None, processes: Processes, p
             failure = f"The {spec.name!r} backend failed to start ({describe(error)})."
             if asked_by or not candidates:
                 raise BackendError(f"{failure} Repair it, or use another. {_choices()}") from error
-            plan.record(f"backend {spec.name}", "passed over", failure)
+            plan.record(f"backend {spec.name}", PASSED_OVER, failure)
             _warn_loudly(f"{failure} The next best is used instead.")
         else:
             if not asked_by:
@@ -86,8 +88,8 @@ def open_backend(request: Request, asked_by: str | None, processes: Processes, p
             return backend
 
 
-def require_available(name: str, asked_by: str) -> Source:
-    """The plugin that would serve a backend, without starting it."""
+def require_available(name: str, asked_by: str) -> PluginSource:
+    """Find the plugin that would serve a backend, without starting it."""
     if name == "auto":
         raise BackendError(f"{asked_by} needs a backend's name. {_choices()}")
     return _best(_candidates(name, None, asked_by)).source
@@ -96,7 +98,7 @@ def require_available(name: str, asked_by: str) -> Source:
 def _warn_of_idle_hardware(chosen: BackendSpec, plan: Plan) -> None:
     for spec in (found.offer for found in _specs() if found.offer.priority > chosen.priority):
         if not (verdict := _probe(spec)).available and verdict.hardware_found:
-            plan.record(f"backend {spec.name}", "passed over", verdict.reason)
+            plan.record(f"backend {spec.name}", PASSED_OVER, verdict.reason)
             _warn_loudly(
                 f"This machine has hardware for the {spec.name!r} backend, but the run goes to {chosen.name!r}. "
                 f"{verdict.reason} If that is what you want, set ANYCHIP_BACKEND={chosen.name}."
@@ -104,7 +106,7 @@ def _warn_of_idle_hardware(chosen: BackendSpec, plan: Plan) -> None:
 
 
 def _warn_loudly(message: str) -> None:
-    """Scripts often silence warnings, and a run on the wrong device can cost days."""
+    """Print a warning too, since scripts often silence them, and a run on the wrong device can cost days."""
     rule = "!" * 100
     print(rule, textwrap.fill(message, 100, break_long_words=False), rule, sep="\n", file=sys.stderr)
     warn(message)

@@ -14,9 +14,11 @@ import pluggy
 
 from anychip import hookspecs
 from anychip.contracts import ArgumentSpec, BackendSpec
+from anychip.contracts.offers import Offer
 from anychip.errors import BackendError, describe, suggestion, warn
 
 T = TypeVar("T")
+Ranked = TypeVar("Ranked", bound=Offer | BackendSpec)
 
 # A vendor's library may call sys.exit when it finds no driver.
 PLUGIN_FAULTS = (Exception, SystemExit)
@@ -25,7 +27,7 @@ ALLOW_LIST = "ANYCHIP_PLUGINS"
 
 
 @dataclass(frozen=True)
-class Source:
+class PluginSource:
     """Where a plugin came from. One registered in code has no distribution."""
 
     name: str
@@ -37,8 +39,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Offered(Generic[T]):
+    """An offer, and the plugin that made it."""
+
     offer: T
-    source: Source
+    source: PluginSource
 
 
 @dataclass
@@ -46,25 +50,27 @@ class Collected(Generic[T]):
     """All answers to one hook."""
 
     offers: list[Offered[T]] = field(default_factory=list)
-    failures: dict[Source, str] = field(default_factory=dict)
+    failures: dict[PluginSource, str] = field(default_factory=dict)
 
     def explain_failures(self) -> str:
         return "".join(f"\nThe {source} {reason}" for source, reason in self.failures.items())
 
 
 class Registry:
+    """The plugins of this process, and what went wrong with those that are broken."""
+
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("anychip")
         self._manager.add_hookspecs(hookspecs)
-        self._plugins: dict[Source, object] = {}
-        #: Why each plugin that was turned away was.
-        self.rejected: dict[Source, str] = {}
+        self._plugins: dict[PluginSource, object] = {}
+        #: For each plugin that was turned away, the reason.
+        self.rejected: dict[PluginSource, str] = {}
         #: The latest fault in a hook of each plugin that was accepted.
-        self.faults: dict[Source, str] = {}
+        self.faults: dict[PluginSource, str] = {}
         self._waiting = self._allowed(list(entry_points(group="anychip")))
 
     def _allowed(self, entries: list[EntryPoint]) -> list[EntryPoint]:
-        """The others are never imported, and are listed with that reason."""
+        """Keep the entries that the allow list admits. The others are never imported, and are listed as left out."""
         words = os.environ.get(ALLOW_LIST, "").replace(",", " ").split()
         wanted, installed = {word for word in words if not word.startswith("-")}, {entry.name for entry in entries}
         for name in sorted({word.removeprefix("-") for word in words} - installed):
@@ -88,7 +94,7 @@ class Registry:
         else:
             self.add(plugin, source)
 
-    def add(self, plugin: object, source: Source) -> None:
+    def add(self, plugin: object, source: PluginSource) -> None:
         if self._manager.is_registered(plugin):
             return
         self._remove(source)
@@ -104,7 +110,7 @@ class Registry:
                 f"failed validation ({describe(error)}). Fix it, or upgrade anychip if it needs a newer one."
             )
 
-    def _remove(self, source: Source) -> None:
+    def _remove(self, source: PluginSource) -> None:
         for table in (self._plugins, self.rejected, self.faults):
             table.pop(source, None)
         if self._manager.has_plugin(str(source)):
@@ -119,12 +125,12 @@ class Registry:
             name = f"{base}-{number}"
         return name
 
-    def collect(self, hook: str, kind: type[T], arguments: dict[str, Any]) -> Collected[T]:
+    def collect(self, hook: str, kind: type[T], arguments: dict[str, object]) -> Collected[T]:
         collected: Collected[T] = Collected()
         for source, plugin in sorted(self._plugins.items(), key=lambda item: str(item[0])):
             others = [other for other in self._plugins.values() if other is not plugin]
             try:
-                answers = self._call(hook, others, arguments)
+                answers = self._manager.subset_hook_caller(hook, others)(**arguments)
                 offers = [Offered(offer, source) for answer in answers for offer in _offers_in(answer, kind)]
             except PLUGIN_FAULTS as error:
                 self.faults[source] = collected.failures[source] = f"failed in {hook} ({describe(error)})."
@@ -132,12 +138,9 @@ class Registry:
                 collected.offers += offers
         return collected
 
-    def _call(self, hook: str, without: list[object], arguments: dict[str, Any]) -> list[object]:
-        return list(self._manager.subset_hook_caller(hook, without)(**arguments))
 
-
-def _source(entry: EntryPoint) -> Source:
-    return Source(entry.name, entry.dist.name if entry.dist else None)
+def _source(entry: EntryPoint) -> PluginSource:
+    return PluginSource(entry.name, entry.dist.name if entry.dist else None)
 
 
 def _validate(offer: Any) -> None:
@@ -179,18 +182,19 @@ def register(plugin: object, name: str | None = None) -> None:
     by `backends()` with its reason, as an installed one would be.
     """
     known = registry()
-    source = Source(name or known.unused_name(plugin))
+    source = PluginSource(name or known.unused_name(plugin))
     known.add(plugin, source)
     if source in known.rejected:
         warn(f"The {source} {known.rejected[source]}")
 
 
-def collect(hook: str, kind: type[T], **arguments: Any) -> Collected[T]:
+def collect(hook: str, kind: type[T], **arguments: object) -> Collected[T]:
+    """Call a hook of every plugin, and gather their offers of this kind."""
     return registry().collect(hook, kind, arguments)
 
 
-def highest_priority(candidates: Sequence[Offered[Any]], what: str, remedy: str) -> Offered[Any]:
-    """The winner among competing offers. A tie is an error, so that the order of loading decides nothing."""
+def highest_priority(candidates: Sequence[Offered[Ranked]], what: str, remedy: str) -> Offered[Ranked]:
+    """Pick the winner among competing offers. A tie is an error, so that the order of loading decides nothing."""
     top = max(candidate.offer.priority for candidate in candidates)
     winners = [candidate for candidate in candidates if candidate.offer.priority == top]
     if len(winners) > 1:

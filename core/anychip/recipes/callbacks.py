@@ -1,27 +1,28 @@
 """The command's progress bar and early stopping."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 _POINTS_ON_A_CURVE = 100
 _MOST_STEPS_BETWEEN_LOGS = 50
 
 
 class FrequentLogs(TrainerCallback):
-    """For a run that sets no logging: every 500 steps would leave the bar without a loss, and the curve empty."""
+    """Logs often in a run that sets no logging. Every 500 steps would leave the bar and the curve empty."""
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         interval = min(max(state.max_steps // _POINTS_ON_A_CURVE, 1), _MOST_STEPS_BETWEEN_LOGS)
         if state.global_step % interval == 0 or state.global_step >= state.max_steps:
             control.should_log = True
 
 
 class EvaluateLastStep(TrainerCallback):
-    """transformers 4.57 leaves out the steps after the last whole interval, which could then never be the best."""
+    """Evaluates after the last step, which transformers 4.57 does only at the end of a full interval."""
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.eval_strategy == "steps" and state.global_step >= max(state.max_steps, args.eval_delay or 0):
             control.should_evaluate = True
 
@@ -31,12 +32,14 @@ class Progress(ProgressCallback):
 
     training_bar: Any
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self.current_step = state.global_step
         if state.is_world_process_zero:
             self.training_bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **_: object
+    ) -> None:
         if self.training_bar is None:
             return
         if "loss" in logs:
@@ -46,26 +49,26 @@ class Progress(ProgressCallback):
             self.training_bar.write(f"step {state.global_step}: {shown}")
 
     def close(self) -> None:
-        """So that an error starts on a line of its own."""
+        """Close the bars, so that an error starts on a line of its own."""
         for bar in (self.prediction_bar, self.training_bar):
             if bar is not None:
                 bar.close()
 
 
-def scores(logs: dict[str, Any]) -> dict[str, float]:
-    """An evaluation's loss and metrics, without its timings."""
+def scores(logs: Mapping[str, float]) -> dict[str, float]:
+    """Pick an evaluation's loss and metrics, without its timings."""
     timings = ("_runtime", "_per_second", "_time", "_delta")
     return {name: value for name, value in logs.items() if name.startswith("eval_") and not name.endswith(timings)}
 
 
 class EarlyStopping(TrainerCallback):
-    """Counts from the logs, which a checkpoint holds, so a resumed run stops where an unbroken one does."""
+    """Stops a run that no longer gains. It counts from the logs, so a resumed run stops where an unbroken one does."""
 
     def __init__(self, patience: int, threshold: float) -> None:
         self._patience, self._threshold = patience, threshold
 
-    def is_due(self, args: Any, state: Any) -> bool:
-        name = f"eval_{args.metric_for_best_model.removeprefix('eval_')}"
+    def is_due(self, args: TrainingArguments, state: TrainerState) -> bool:
+        name = f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
         by_step = {entry["step"]: entry[name] for entry in state.log_history if name in entry and entry["step"]}
         best, waited = float("-inf"), 0
         for value in by_step.values():
@@ -73,7 +76,7 @@ class EarlyStopping(TrainerCallback):
             best, waited = (value, 0) if value > best + self._threshold else (best, waited + 1)
         return waited >= self._patience
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self.is_due(args, state):
             control.should_training_stop = True
 

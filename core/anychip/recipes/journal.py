@@ -3,19 +3,22 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from transformers import TrainerCallback
 
 from anychip.recipes import curves, output
+from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.refusals import Watcher
 from anychip.recipes.settings.record import Record, installed_versions
 from anychip.recipes.settings.resolving import Settings, known_settings
-from anychip.recipes.tracking import TrackedRun
+from anychip.recipes.settings.tracking import TrackedRun
 
 
 class Journal(TrainerCallback):
-    """Touches the folder only once training has begun there, so a run that is refused leaves it as it was."""
+    """Writes the record. It touches the folder only once training has begun, so a refused run leaves no trace."""
+
+    #: Set when it has been built, which is before the folder is taken.
+    trainer: RecipeTrainer
 
     def __init__(self, settings: Settings, folder: Path, watcher: Watcher, *, writes: bool, resumes: bool) -> None:
         self._settings, self._folder, self._watcher, self._writes = settings, folder, watcher, writes
@@ -25,30 +28,30 @@ class Journal(TrainerCallback):
         self.note_settings()
         self._tracked: TrackedRun | None = None
         self._has_folder = False
-        self.trainer: Any = None
 
     def note_settings(self) -> None:
         self.record.settings = {name: self._settings[name] for name in known_settings()}
         self.record.sources = {name: given.source for name, given in self._settings.given.items()}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, *_: object, **__: object) -> None:
         if self.resumed:
             self._note_values_in_force(self.resumed)
         if not self._overwrites:
             self.take_folder()
 
     def _note_values_in_force(self, resumed: Record) -> None:
-        record, changed = self.record, self.trainer.changed_on_resume()
-        earlier = {**resumed.settings, "effective_batch_size": self.trainer.plan["rows per step"].value}
+        record, changed, plan = self.record, self.trainer.changed_on_resume(), self.trainer.plan
+        earlier = {**resumed.settings, "effective_batch_size": plan["rows per step"].value}
         for name in (name for name, kept in changed.items() if kept and name in earlier):
             record.settings[name], record.sources[name] = earlier[name], "the resumed checkpoint"
         record.changed_on_resume = sorted({*record.changed_on_resume, *(name for name in changed if not changed[name])})
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         # An earlier run is removed only once the new one is seen to work.
         self.take_folder()
 
     def take_folder(self) -> None:
+        """Clear an earlier run out of the folder if that was asked for, and write the first record."""
         if self._has_folder or not self._writes:
             return
         if self._overwrites:
@@ -67,6 +70,7 @@ class Journal(TrainerCallback):
 
     @contextmanager
     def keeping(self, *, to_mlflow: bool) -> Iterator[None]:
+        """Record how the block ends, and draw the curves."""
         if to_mlflow and self._writes:
             self._tracked = self._start_tracking()
         try:
@@ -93,11 +97,11 @@ class Journal(TrainerCallback):
                 setattr(self.record, name, getattr(self.resumed, name))
         try:
             if self._has_folder:
-                if self.trainer.state.global_step:
+                if (state := self.trainer.state).global_step:
                     model = self._settings["model"] or "a new model"
                     title = f"{self._folder.absolute().name}: {self._settings['task']} with {Path(model).name}"
                     with self.noting_files():
-                        curves.save(self.trainer.state.log_history, title, self._folder)
+                        curves.save(state.log_history, title, self._folder)
                 self._write()
                 shown = [self._folder / name for name in (curves.FILE_NAME, "all_results.json")]
         finally:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainingArguments
 
 from anychip.errors import AnychipError, SettingError, describe, warn
 from anychip.recipes.data.splits import Data
@@ -24,7 +23,7 @@ _DEFINE_THE_RUN = (
 )
 
 
-def check_arguments(task: Task, args: Any) -> None:
+def check_arguments(task: Task, args: TrainingArguments) -> None:
     best, metrics = args.metric_for_best_model, ("loss", *task.metrics)
     if (best or "loss").removeprefix("eval_") not in metrics:
         raise SettingError(f"--metric-for-best-model is {best!r}. Use {', '.join(metrics[:-1])} or {metrics[-1]}.")
@@ -35,7 +34,7 @@ def check_arguments(task: Task, args: Any) -> None:
     if not 0 <= args.seed < 2**32:
         raise SettingError(f"--seed is {args.seed}. Give a number from 0 to 4294967295.")
     if not 0 <= args.label_smoothing_factor < 1:
-        raise SettingError(f"--label-smoothing-factor is {args.label_smoothing_factor}. Give a share below 1.")
+        raise SettingError(f"--label-smoothing-factor is {args.label_smoothing_factor}. Give a fraction below 1.")
     if args.do_predict:
         raise SettingError("The command writes no predictions. Drop --do-predict, and use transformers.pipeline.")
     if task.job.lora and args.push_to_hub and args.hub_strategy != "end":
@@ -47,7 +46,7 @@ def check_arguments(task: Task, args: Any) -> None:
         warn("With --save-strategy no, the last model is kept and not the best.")
 
 
-def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
+def check_evaluation(settings: Settings, args: TrainingArguments, data: Data) -> None:
     if data.eval is None and (args.eval_strategy != "no" or args.eval_on_start or settings["eval_only"]):
         raise SettingError(
             "Evaluation is asked for, but there is nothing to evaluate on. Give --eval-file or --eval-fraction."
@@ -55,7 +54,7 @@ def check_evaluation(settings: Settings, args: Any, data: Data) -> None:
 
 
 def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *, repeating: bool) -> None:
-    """A repeat on other data is refused, unless other data was asked for. The rest only changes the last bits."""
+    """Refuse a repeat on other data, unless that was asked for. Warn of other releases or another layout."""
     chosen = [given for name, given in settings.given.items() if name in _CHOOSE_THE_DATA or name.endswith("_column")]
     for part, now in record.data.items():
         then = earlier.data.get(part)
@@ -72,14 +71,14 @@ def compare_with_earlier(settings: Settings, record: Record, earlier: Record, *,
 
 
 def compare_with_resumed(record: Record, resumed: Record) -> list[str]:
-    """What has changed, on this resume or an earlier one."""
+    """Warn of what this resume changes, and name all that it or an earlier one has changed."""
     now = record.to_dict()["settings"]
     changed = [name for name in _DEFINE_THE_RUN if resumed.settings.get(name, now[name]) != now[name]]
     for name in changed:
         then = resumed.settings[name]
         warn(f"The run is resumed with {flag(name)} {now[name]!r}, but had {then!r}.")
-    rows = [{key: each.data.get("train", {}).get(key) for key in ("rows", "fingerprint")} for each in (record, resumed)]
-    return [*resumed.changed_on_resume, *changed, *["training rows"] * (rows[0] != rows[1])]
+    datasets = [[each.data.get("train", {}).get(key) for key in ("rows", "fingerprint")] for each in (record, resumed)]
+    return [*resumed.changed_on_resume, *changed, *["training rows"] * (datasets[0] != datasets[1])]
 
 
 def check_repeatable(earlier: Record) -> None:
@@ -88,15 +87,17 @@ def check_repeatable(earlier: Record) -> None:
 
 
 class Watcher(TrainerCallback):
+    """Notes whether the run has taken a step."""
+
     stepped = False
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.stepped = True
 
 
 @contextmanager
 def explaining_set_up(watcher: Watcher) -> Iterator[None]:
-    """transformers and torch check most flags only when they use them, and each raises in its own way."""
+    """Turn an error before the first step into ours: transformers and torch check most flags only on using them."""
     try:
         yield
     except Exception as error:

@@ -1,1 +1,1 @@
-"""From config files, earlier runs and flags to the settings of one run. Only `resolving` imports torch."""
+"""Turns config files, earlier runs and flags into the settings of one run. Only `resolving` imports torch."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import yaml
 
@@ -38,15 +38,18 @@ _SHORT_NAMES = {
     "model_name_or_path": "model",
 }
 
+T = TypeVar("T")
+#: The settings from one file, from an earlier run or from the flags.
 Layer = dict[str, Given]
 
 
 def setting_name(key: str) -> str:
+    """Return the name of the setting that a key or flag stands for."""
     return _SHORT_NAMES.get(spelt(key), spelt(key))
 
 
 def read_config(path: Path) -> list[Layer]:
-    """The settings of each file, those that give way first."""
+    """Read the settings of a file and of those that it extends, the weakest first."""
     return list(_layers(path.expanduser(), (), count(1)))
 
 
@@ -89,7 +92,7 @@ def _read(path: Path) -> Layer:
     lines: dict[str, int] = {}
     try:
         tree = _parse(path, text, lines)
-    except RecursionError:
+    except RecursionError:  # A YAML alias may hold itself.
         raise _too_deep(path) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -110,7 +113,7 @@ def _read(path: Path) -> Layer:
     return _each_once(pairs, str(path))
 
 
-def _parse(path: Path, text: str, lines: dict[str, int]) -> Any:
+def _parse(path: Path, text: str, lines: dict[str, int]) -> object:
     if path.suffix.lower() == ".toml":
         # The parser takes quadratic time over the parts of one key.
         if re.search(rf"^[ \t\[]*(?:[\w\"' -]+\.){{{4 * MOST_LEVELS}}}", text, re.MULTILINE):
@@ -122,14 +125,15 @@ def _parse(path: Path, text: str, lines: dict[str, int]) -> Any:
         return {}
     if isinstance(root, yaml.MappingNode):
         lines.update({str(key.value): key.start_mark.line + 1 for key, _ in root.value})
-    return _from_yaml(path, root, 1, count(1))
+    return _from_yaml(path, root, count(1))
 
 
-def _from_yaml(path: Path, node: yaml.Node, level: int, values: Iterator[int]) -> Any:
-    """YAML's own types would make `no` false and `5e-5` text, and its aliases can multiply without end."""
+def _from_yaml(path: Path, node: yaml.Node, values: Iterator[int]) -> object:
+    """Build data whose scalars stay text, and count its values.
+
+    PyYAML's own loaders would make `no` false and `007` a number, and let aliases multiply without end.
+    """
     where = f"{path}, line {node.start_mark.line + 1},"
-    if level > MOST_LEVELS + 1:
-        raise _too_deep(path)
     if next(values) > MOST_VALUES:
         raise SettingError(f"{path} holds more than {MOST_VALUES:,} values, the limit for a config file. Trim it.")
     if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
@@ -137,12 +141,12 @@ def _from_yaml(path: Path, node: yaml.Node, level: int, values: Iterator[int]) -
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value if node.style else Unquoted(node.value)
     if isinstance(node, yaml.SequenceNode):
-        return [_from_yaml(path, item, level + 1, values) for item in node.value]
-    found: dict[str, Any] = {}
+        return [_from_yaml(path, item, values) for item in node.value]
+    found: dict[str, object] = {}
     for key, value in node.value:
         if (name := str(key.value)) in found:
             raise SettingError(f"{path}, line {key.start_mark.line + 1}, sets {name!r} a second time. Keep one.")
-        found[name] = _from_yaml(path, value, level + 1, values)
+        found[name] = _from_yaml(path, value, values)
     merged = found.pop("<<", [])
     for other in merged if isinstance(merged, list) else [merged]:
         if not isinstance(other, dict):
@@ -151,8 +155,8 @@ def _from_yaml(path: Path, node: yaml.Node, level: int, values: Iterator[int]) -
     return found
 
 
-def _each_once(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _each_once(pairs: Iterable[tuple[str, T]], where: str) -> dict[str, T]:
+    found: dict[str, T] = {}
     for key, value in pairs:
         if key in found:
             raise SettingError(f"{where} sets {key!r} a second time. Keep one.")
@@ -160,7 +164,7 @@ def _each_once(pairs: Iterable[tuple[str, Any]], where: str) -> dict[str, Any]:
     return found
 
 
-def _check_depth(path: Path, value: Any, level: int) -> None:
+def _check_depth(path: Path, value: object, level: int) -> None:
     if isinstance(value, dict | list):
         if level > MOST_LEVELS:
             raise _too_deep(path)

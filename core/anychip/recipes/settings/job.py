@@ -9,12 +9,14 @@ from anychip.errors import SettingError
 CLASSIFY, CAUSAL = "text-classification", "causal-lm"
 
 
-def _setting(description: str, default: Any = None, *, least: float | None = None, task: str | None = None) -> Any:
+def _setting(description: str, default: object = None, *, least: float | None = None, task: str | None = None) -> Any:
     return field(default=default, metadata={"help": description, "least": least, "task": task})
 
 
 @dataclass(frozen=True)
 class Job:
+    """The task, model and data of one `anychip train`."""
+
     task: Literal["text-classification", "causal-lm"] | None = _setting("text-classification or causal-lm.")
 
     model: str | None = _setting("A model's name on the Hugging Face Hub, or its folder.")
@@ -26,19 +28,19 @@ class Job:
     trust_remote_code: bool = _setting("Run the code that comes with the model. Only as a flag.", False)
 
     train_file: str | None = _setting("CSV, TSV, JSON, JSON Lines, Parquet, text, or a saved datasets folder.")
-    eval_file: str | None = _setting("The rows to evaluate on. Default: some are held out.")
+    eval_file: str | None = _setting("The examples to evaluate on. Default: some are held out.")
     dataset: str | None = _setting("In place of train_file: a data set's name on the Hub, or a saved folder.")
     dataset_config: str | None = _setting("Which of its configurations.")
     train_split: str = _setting("Its split to train on.", "train")
     eval_split: str | None = _setting("Its split to evaluate on. Default: validation, if it has one.")
-    eval_fraction: float | None = _setting("The share to hold out. Default: 0.1, if there are no other rows.", least=0)
-    group_column: str | None = _setting("Rows that agree in it are held out together. Default: the text or prompt.")
-    split_seed: int = _setting("Decides which rows are held out, and which a cap keeps.", 0, least=0)
-    max_train_rows: int | None = _setting("Train on a sample of this many rows.", least=1)
-    max_eval_rows: int | None = _setting("Evaluate on a sample of this many rows.", least=1)
-    max_length: int | None = _setting("The most tokens in a row or block. Default: the model's limit.", least=2)
+    eval_fraction: float | None = _setting("The fraction to hold out. Default: 0.1, without evaluation data.", least=0)
+    group_column: str | None = _setting("Its equal values are held out together. Default: the text or prompt.")
+    split_seed: int = _setting("Decides which examples are held out, and which a cap keeps.", 0, least=0)
+    max_train_rows: int | None = _setting("Train on a sample of this many examples.", least=1)
+    max_eval_rows: int | None = _setting("Evaluate on a sample of this many examples.", least=1)
+    max_length: int | None = _setting("The most tokens in an example or block. Default: the model's limit.", least=2)
     encoding: str | None = _setting("The encoding of data files that are not Unicode, such as cp1251.")
-    cache_dir: str | None = _setting("Where tokenized rows are kept. Default: in the cache of datasets.")
+    cache_dir: str | None = _setting("Where tokenized examples are kept. Default: in the cache of datasets.")
     ignore_cache: bool = _setting("Read and tokenize the data again.", False)
 
     text_column: str = _setting("The column with the text.", "text")
@@ -52,7 +54,7 @@ class Job:
     separator: str = _setting("Text to put after each prompt.", "", task=CAUSAL)
     messages_column: str | None = _setting("The column with chat messages.", task=CAUSAL)
     chat_template: str | None = _setting("A Jinja file. Default: the tokenizer's template.", task=CAUSAL)
-    distractors: int = _setting("Add a choice head, with this many other rows' completions.", 0, least=0, task=CAUSAL)
+    distractors: int = _setting("Add a choice head, with this many sampled wrong completions.", 0, least=0, task=CAUSAL)
     distractor_columns: list[str] | None = _setting("Add a choice head, with these wrong completions.", task=CAUSAL)
     lm_loss_weight: float = _setting("The weight of the language loss beside a choice head.", 1.0, least=0, task=CAUSAL)
     choice_loss_weight: float = _setting("The weight of the choice head's loss.", 1.0, least=0, task=CAUSAL)
@@ -83,7 +85,7 @@ def flag(name: str) -> str:
 
 
 def check(job: Job) -> None:
-    """Refuses settings that are missing, or that cannot hold together."""
+    """Refuse settings that are missing, or that cannot hold together."""
     pairs = bool(job.prompt_column or job.completion_column)
     weighted = (job.lm_loss_weight, job.choice_loss_weight) != (1, 1)
     faults = {
@@ -96,13 +98,13 @@ def check(job: Job) -> None:
         "--train-file is missing. Give it, or --dataset.": (
             not (job.train_file or job.dataset or (job.eval_only and job.eval_file))
         ),
-        "--train-file and --dataset both name the training rows. Give one.": job.train_file and job.dataset,
-        "--eval-file and --eval-split both name the evaluation rows. Give one.": job.eval_file and job.eval_split,
-        f"--eval-fraction is {job.eval_fraction}. Give a share below 1, such as 0.1.": (job.eval_fraction or 0) >= 1,
-        "--eval-fraction holds out rows, though others are given to evaluate on. Drop it, or them.": (
+        "--train-file and --dataset both name the training data. Give one.": job.train_file and job.dataset,
+        "--eval-file and --eval-split both name the evaluation data. Give one.": job.eval_file and job.eval_split,
+        f"--eval-fraction is {job.eval_fraction}. Give a fraction below 1, such as 0.1.": (job.eval_fraction or 0) >= 1,
+        "--eval-fraction holds out examples, though others are given to evaluate on. Drop it, or them.": (
             job.eval_fraction and (job.eval_file or job.eval_split)
         ),
-        f"--lora-dropout is {job.lora_dropout}. Give a share below 1.": job.lora_dropout >= 1,
+        f"--lora-dropout is {job.lora_dropout}. Give a fraction below 1.": job.lora_dropout >= 1,
         "LoRA adapts trained weights, and --model-config has none. Give --model.": job.lora and job.model_config,
         "Give both --prompt-column and --completion-column.": (
             pairs and not (job.prompt_column and job.completion_column)

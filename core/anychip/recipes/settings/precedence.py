@@ -1,17 +1,17 @@
 """Stacks an earlier run, config files and flags, so that the later wins however it spells a setting."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from anychip.errors import SettingError
-from anychip.recipes import tracking
 from anychip.recipes.settings.config_files import Layer, read_config
 from anychip.recipes.settings.record import Record, read_record
+from anychip.recipes.settings.tracking import fetch_record
 from anychip.recipes.settings.values import Given
 
-# The names in a row set one thing, so any of them replaces the others of earlier layers.
+# The names in a group set one thing, so any of them replaces the others of earlier layers.
 _RIVALS = (
     ("model", "model_config"),
     ("train_file", "dataset"),
@@ -20,18 +20,8 @@ _RIVALS = (
     ("eval_only", "do_train"),
     ("num_train_epochs", "max_steps"),
     ("effective_batch_size", "gradient_accumulation_steps"),
-    ("warmup_steps", "warmup_ratio"),
     ("precision", "bf16", "fp16"),
     ("backend", "use_cpu", "no_cuda", "use_mps_device"),
-    ("optim", "adafactor"),
-    ("eval_strategy", "evaluation_strategy"),
-    ("train_sampling_strategy", "group_by_length"),
-    ("activation_checkpointing", "gradient_checkpointing"),
-    ("per_device_train_batch_size", "per_gpu_train_batch_size"),
-    ("per_device_eval_batch_size", "per_gpu_eval_batch_size"),
-    ("torch_compile_backend", "torchdynamo"),
-    ("include_for_metrics", "include_inputs_for_metrics"),
-    ("include_num_input_tokens_seen", "include_tokens_per_second"),
 )
 # Turning one of these off says nothing of a rival's other values: `fp16: false` leaves bf16 as it is.
 _ONE_OF_SEVERAL = ("bf16", "fp16", "use_mps_device", "adafactor", "group_by_length")
@@ -39,12 +29,14 @@ _ONE_OF_SEVERAL = ("bf16", "fp16", "use_mps_device", "adafactor", "group_by_leng
 
 @dataclass
 class SettingSources:
+    """Where the settings of one run are to come from."""
+
     configs: list[str] = field(default_factory=list)
     from_run: str | None = None
     flags: Layer = field(default_factory=dict)
 
     def read(self) -> tuple[list[Layer], Record | None]:
-        """The layers, those that give way first, and the record of the run that is repeated."""
+        """Return the layers, the weakest first, and the record of the run that is repeated."""
         files = [layer for config in self.configs for layer in read_config(Path(config))]
         for layer in files:
             if (trust := layer.get("trust_remote_code")) and str(trust.value).lower() not in ("false", "none"):
@@ -54,30 +46,31 @@ class SettingSources:
                 )
         if self.from_run is None:
             return [*files, self.flags], None
-        path = Path(self.from_run).expanduser()
-        if is_run_id(self.from_run):
+        if _is_run_id(self.from_run):
             address = last_value("mlflow_tracking_uri", [*files, self.flags])
-            record = tracking.fetch_record(self.from_run, str(address.value) if address else None)
+            record = fetch_record(self.from_run, str(address.value) if address else None)
         else:
-            record = read_record(path)
+            record = read_record(Path(self.from_run).expanduser())
         return [record.layer(f"the run {self.from_run}"), *files, self.flags], record
 
 
-def is_run_id(name: str) -> bool:
+def _is_run_id(name: str) -> bool:
     return bool(re.fullmatch("[0-9a-f]{32}", name)) and not Path(name).exists()
 
 
 def last_value(name: str, layers: Iterable[Layer]) -> Given | None:
+    """Find what the strongest layer says of a setting, unless that is to take the default."""
     found = [layer[name] for layer in layers if name in layer]
     return found[-1] if found and found[-1].value is not None else None
 
 
-def stacked(layers: Iterable[Layer]) -> Layer:
-    """A value of `None` takes a setting back to its default."""
+def stacked(layers: Iterable[Layer], successors: Mapping[str, str]) -> Layer:
+    """Merge the layers. `None` restores a default, and a renamed keyword and its successor displace each other."""
+    groups = (*_RIVALS, *successors.items())
     result: Layer = {}
     for layer in layers:
         for name, given in layer.items():
-            for rival in [rival for row in _RIVALS if name in row for rival in row if rival in result]:
+            for rival in result.keys() & {rival for group in groups if name in group for rival in group}:
                 leaves = name in _ONE_OF_SEVERAL and given.value is False and result[rival].value != name
                 if given.value is not None and not leaves:
                     del result[rival]

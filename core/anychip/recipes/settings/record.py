@@ -5,6 +5,7 @@ import json
 import platform
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -30,16 +31,18 @@ _NOT_REPEATED = (
 
 @dataclass
 class Record:
+    """What a run was given and what it found, which is enough to repeat it."""
+
     status: str = "running"
-    settings: dict[str, Any] = field(default_factory=dict)
-    #: Of each setting that is not at its default.
+    settings: dict[str, object] = field(default_factory=dict)
+    #: Where each setting came from that is not at its default.
     sources: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
-    layout: dict[str, Any] = field(default_factory=dict)
-    data: dict[str, dict[str, Any]] = field(default_factory=dict)
+    layout: dict[str, str | int] = field(default_factory=dict)
+    data: dict[str, dict[str, str | int]] = field(default_factory=dict)
     #: What took another value when the run was resumed, so that no repeat from the start can follow it.
     changed_on_resume: list[str] = field(default_factory=list)
-    plan: dict[str, Any] = field(default_factory=dict)
+    plan: Mapping[str, object] = field(default_factory=dict)
     mlflow_run_id: str = ""
     #: What the run wrote in its folder, checkpoints aside.
     files: list[str] = field(default_factory=list)
@@ -54,7 +57,7 @@ class Record:
         partial.replace(folder / FILE_NAME)
 
     def layer(self, source: str) -> dict[str, Given]:
-        """The settings that repeat the run."""
+        """Return the settings that repeat the run."""
         return {
             name: Given(value, source, is_inherited=True, was_default=name not in self.sources)
             for name, value in self.settings.items()
@@ -63,7 +66,7 @@ class Record:
 
 
 def read_record(path: Path) -> Record:
-    """From a run's folder, or from the file itself."""
+    """Read a record from a run's folder, or from the file itself."""
     file = path / FILE_NAME if path.is_dir() else path
     if not file.is_file():
         raise SettingError(f"There is no {FILE_NAME} at {path}. Give a run's folder, that file, or an MLflow run id.")
@@ -77,7 +80,7 @@ def read_record(path: Path) -> Record:
         raise _unreadable(str(file), describe(error)) from error
 
 
-def parse_record(stored: Any, where: str) -> Record:
+def parse_record(stored: object, where: str) -> Record:
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int) or "settings" not in stored:
         raise _unreadable(where, "it has no format_version and settings")
     if stored["format_version"] > FORMAT_VERSION:
@@ -97,7 +100,7 @@ def _unreadable(where: str, how: str) -> SettingError:
 
 
 def without_secrets(value: Any) -> Any:
-    """Leaves out entries that are named like secrets, and the passwords in addresses."""
+    """Copy data without the entries that are named like secrets, and without the passwords in addresses."""
     if isinstance(value, Mapping):
         secret = re.compile(rf"(.*[_-])?{_SECRET_WORD}", re.IGNORECASE)
         return {name: without_secrets(item) for name, item in value.items() if not secret.fullmatch(str(name))}
@@ -112,8 +115,6 @@ def without_secrets(value: Any) -> Any:
 def installed_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
     return versions

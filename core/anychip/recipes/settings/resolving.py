@@ -10,7 +10,7 @@ from typing import Any
 from transformers import SchedulerType
 from transformers.training_args import OptimizerNames
 
-from anychip.arguments.renamed import REMOVED
+from anychip.arguments.renamed import REMOVED, SUCCESSORS, without_warning
 from anychip.errors import AnychipError, SettingError, suggestion, warn
 from anychip.recipes.optimizers import CYCLICAL, OPTIMIZERS
 from anychip.recipes.settings.config_files import PATHS, SUFFIXES, Layer, setting_name
@@ -27,6 +27,7 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "mse", "mae")
 
 @cache
 def known_settings() -> dict[str, SettingSpec]:
+    """Describe every setting: the command's own, and the training arguments."""
     job = settings_of(Job)
     known = {**job, **settings_of(TrainingArguments), **job}
     # These take more than their declared types say.
@@ -45,6 +46,8 @@ def known_settings() -> dict[str, SettingSpec]:
 
 @dataclass
 class Settings:
+    """The typed settings of one run, by name."""
+
     #: Those that are not at their defaults.
     given: Layer
     from_run: str | None = None
@@ -57,19 +60,22 @@ class Settings:
     def job(self) -> Job:
         return Job(**{name: given.value for name, given in self.given.items() if name in _JOB})
 
-    def derive(self, **values: Any) -> None:
-        """Fill in those that nobody gave."""
+    def derive(self, **values: object) -> None:
+        """Fill in the settings that nobody gave."""
         self.given.update({name: Given(value, DERIVED) for name, value in values.items() if name not in self.given})
 
     def beyond_arguments(self) -> list[str]:
-        """The settings whose values only the command can honour."""
+        """Name the settings whose values only the command can honour."""
         return [name for name, stock in _STOCK_NAMES.items() if self[name] not in stock]
 
-    def arguments(self, **changes: Any) -> TrainingArguments:
+    def arguments(self, **changes: object) -> TrainingArguments:
+        """Build the training arguments."""
         left_out = {*_JOB, *self.beyond_arguments()}
         values = {name: given.value for name, given in self.given.items() if name not in left_out}
         if values.get("resume_from_checkpoint") is False:
             del values["resume_from_checkpoint"]
+        if changes.get("overwrite_output_dir"):  # transformers has removed it, but the command has not.
+            values.update(without_warning(overwrite_output_dir=True))
         try:
             return TrainingArguments(**{**values, **changes})
         except AnychipError:
@@ -79,10 +85,11 @@ class Settings:
 
 
 def resolve(sources: SettingSources) -> Settings:
+    """Read, check and stack the layers."""
     layers, repeated = sources.read()
     if repeated is not None:
         layers[0] = _still_meaningful(layers[0])
-    settings = Settings(stacked(map(_typed, layers)), sources.from_run, repeated)
+    settings = Settings(stacked(map(_typed, layers), SUCCESSORS), sources.from_run, repeated)
     for name in settings.given.keys() & PATHS:
         # So that the record of the run means the same from any working folder.
         if isinstance(settings[name], str) and os.path.exists(path := os.path.expanduser(settings[name])):  # noqa: PTH110, PTH111
@@ -93,7 +100,7 @@ def resolve(sources: SettingSources) -> Settings:
 
 
 def load_arguments(source: str | os.PathLike[str], /, **overrides: Any) -> TrainingArguments:
-    """The training arguments in a config file, or those of an earlier run: its folder, its record or its MLflow id.
+    """Load the training arguments of a config file, or of an earlier run: its folder, its record or its MLflow id.
 
     Keywords win over them. The settings of `anychip train` that are not training arguments are checked and left out.
     """
@@ -108,11 +115,14 @@ def load_arguments(source: str | os.PathLike[str], /, **overrides: Any) -> Train
             f"{name} is {settings[name]!r}, which only `anychip train` can build. Pass {name}= with one of "
             "transformers' names, or give the Trainer your own through optimizers=."
         )
-    return settings.arguments(**({"overwrite_output_dir": True} if settings["overwrite_output_dir"] else {}))
+    args = settings.arguments()
+    if settings["overwrite_output_dir"]:
+        vars(args)["overwrite_output_dir"] = True
+    return args
 
 
 def _still_meaningful(stored: Layer) -> Layer:
-    """A run from other releases has settings that these lack, and defaults that have changed since."""
+    """Keep an earlier run's settings that these releases have, and its defaults that have changed since."""
     known, kept = known_settings(), {}
     for name, given in stored.items():
         if name not in known:

@@ -1,4 +1,4 @@
-"""The command's run in MLflow: its experiment, settings and final status. The Trainer sends the metrics."""
+"""Sends a run's settings, record and final status to MLflow, and fetches a record. The Trainer sends the metrics."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from anychip.errors import AnychipError, SettingError, describe, warn
 from anychip.recipes.settings.record import FILE_NAME, Record, parse_record, without_secrets
@@ -18,7 +18,7 @@ _LONGEST_VALUE = 500
 _WHILE_CONNECTING = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
 
 
-def _mlflow() -> Any:
+def _mlflow() -> ModuleType:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     try:
         return import_module("mlflow")
@@ -27,7 +27,7 @@ def _mlflow() -> Any:
 
 
 @contextmanager
-def _connecting(doing: str, address: str | None) -> Iterator[Any]:
+def _connecting(doing: str, address: str | None) -> Iterator[ModuleType]:
     mlflow = _mlflow()
     added = {name: value for name, value in _WHILE_CONNECTING.items() if name not in os.environ}
     os.environ.update(added)
@@ -50,7 +50,7 @@ def fetch_record(run_id: str, address: str | None) -> Record:
 
 
 class TrackedRun:
-    """Open from before the data is read until the model is saved, so the Trainer's callback joins it."""
+    """An MLflow run that is open from before the data is read until the model is saved. The Trainer joins it."""
 
     def __init__(self, record: Record, name: str, address: str | None, experiment: str | None, tags: dict[str, str]):
         self._record = record
@@ -85,7 +85,7 @@ class TrackedRun:
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
-        """A server that has gone away must not cost the training, or hide the error that ended it."""
+        """Turn a failure into a warning, so that a lost server neither ends the training nor hides another error."""
         try:
             yield
         except Exception as error:
