@@ -1,4 +1,4 @@
-"""Collects the cases that `worker.py` runs in every process of a real job."""
+"""Collects the cases that `worker.py` runs on every rank of a real job."""
 
 from functools import partial
 from importlib import import_module
@@ -16,6 +16,16 @@ def case(*sizes, **variants):
         return function
 
     return add
+
+
+def selected_cases(request, **parameters):
+    """Return the cases that the selected tests of a fixture's module need, which each names in its parameter `case`.
+
+    Only tests that also have the given `parameters` count.
+    """
+    tests = [item for item in request.session.items if item.path == request.path and hasattr(item, "callspec")]
+    matching = [test.callspec.params for test in tests if test.callspec.params.items() >= parameters.items()]
+    return list(dict.fromkeys(params["case"] for params in matching if "case" in params))
 
 
 def cases_for(size):

@@ -1,8 +1,7 @@
-"""Runs every case for this number of processes in one launch, and writes each one's fault, if any, to a file."""
+"""Runs the named cases in one launch, and writes each one's fault, if any, to a file for each rank."""
 
 import json
 import os
-import re
 import sys
 import traceback
 import warnings
@@ -12,20 +11,18 @@ import anychip
 from distributed.cases import cases_for
 
 
-def main(folder, wanted="", kind=""):
+def main(folder, size, *names):
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "The loss is taken")
     # A short timeout, so that a case which leaves a process waiting fails instead of hanging the tests.
     anychip.TrainingArguments(ddp_timeout=90).device  # noqa: B018
     collectives, faults = anychip.Runtime().collectives, {}
-    kind = kind or ("xla" if anychip.active_backend().name == "xla" else collectives.size)
-    for name, case in cases_for(kind).items():
-        if not re.search(wanted, name):
-            continue
+    cases = cases_for(int(size) if size.isdecimal() else size)
+    for name in names:
         Path(folder, name).mkdir(exist_ok=True)
         os.chdir(Path(folder, name))
         try:
-            case()
+            cases[name]()
             faults[name] = None
         except BaseException:
             faults[name] = traceback.format_exc()

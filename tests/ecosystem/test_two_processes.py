@@ -8,36 +8,35 @@ import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distributed.cases import cases_for
+from distributed.cases import cases_for, selected_cases
 from distributed.ecosystem import WITH_SGD
+from distributed.test_processes import torchrun
 from support import libraries
-from test_processes import torchrun
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory):
+def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    with torchrun(folder, 1, 2, "-m", "distributed.worker", folder, "", "ecosystem") as (launcher,):
+    worker = ["-m", "distributed.worker", folder, "ecosystem", *selected_cases(request)]
+    with torchrun(folder, 1, 2, *worker) as (launcher,):
         assert launcher.wait(900) == 0, (folder / "log").read_text()[-3000:]
     return folder
 
 
-@pytest.mark.parametrize("name", cases_for("ecosystem"))
-def test_in_both_processes(job, name):
+@pytest.mark.parametrize("case", cases_for("ecosystem"))
+def test_in_both_processes(job, case):
     for rank in range(2):
-        if fault := json.loads((job / f"rank-{rank}.json").read_text())[name]:
+        if fault := json.loads((job / f"rank-{rank}.json").read_text())[case]:
             pytest.fail(f"On rank {rank}: {fault}", pytrace=False)
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "embedding"])
-def test_the_weights_are_those_of_the_stock_run_of_whole_batches(job, name):
-    trainer = getattr(libraries, name)(libraries.stock, per_device_train_batch_size=5, max_steps=3, **WITH_SGD)
+@pytest.mark.parametrize("case", [f"weights_to_compare-{name}" for name in ("sft", "dpo", "embedding")])
+def test_the_weights_are_those_of_the_stock_run_of_whole_batches(job, case):
+    make = getattr(libraries, case.removeprefix("weights_to_compare-"))
+    trainer = make(libraries.stock, per_device_train_batch_size=5, max_steps=3, **WITH_SGD)
     trainer.train()
     trainer.save_model()
-    ours, theirs = (
-        safetensors.torch.load_file(f"{folder}/out/model.safetensors")
-        for folder in (job / f"weights_to_compare-{name}", ".")
-    )
+    ours, theirs = (safetensors.torch.load_file(f"{folder}/out/model.safetensors") for folder in (job / case, "."))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
@@ -46,8 +45,9 @@ def losses(job):
     return [(entry["step"], pytest.approx(entry["loss"])) for entry in history if "loss" in entry]
 
 
-def test_tensorboard_has_the_metrics_and_the_plan_once(job):
-    (file,) = (job / "reports").rglob("events.out.*")
+@pytest.mark.parametrize("case", ["reports"])
+def test_tensorboard_has_the_metrics_and_the_plan_once(job, case):
+    (file,) = (job / case).rglob("events.out.*")
     assert file.parent.name == "board"
     events = EventAccumulator(str(file)).Reload()
     assert [(event.step, event.value) for event in events.Scalars("train/loss")] == losses(job)
@@ -58,8 +58,9 @@ def test_tensorboard_has_the_metrics_and_the_plan_once(job):
     assert b"a mean over" in plan.tensor_proto.string_val[0]
 
 
-def test_mlflow_has_the_metrics_and_the_plan_once(job):
-    client = mlflow.MlflowClient(f"sqlite:///{job}/reports/mlflow.db")
+@pytest.mark.parametrize("case", ["reports"])
+def test_mlflow_has_the_metrics_and_the_plan_once(job, case):
+    client = mlflow.MlflowClient(f"sqlite:///{job}/{case}/mlflow.db")
     (run,) = client.search_runs(["0"])
     history = client.get_metric_history(run.info.run_id, "loss")
     assert sorted((metric.step, metric.value) for metric in history) == losses(job)

@@ -1,4 +1,4 @@
-"""Launches real jobs. The cases that run inside them are in `distributed/`."""
+"""Launches real jobs. The cases that run inside them are in the other files of this folder."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 from anychip.cli import main
-from distributed.cases import cases_for
+from distributed.cases import cases_for, selected_cases
 from plugins import ON_XLA, require_torch_xla
 from support import ROOT, oracle
 from support.files import train_command
@@ -52,12 +52,15 @@ def torchrun(folder, nodes, processes, *command, **environment):
 
 
 @pytest.fixture(scope="module")
-def faults(tmp_path_factory):
+def faults(request, tmp_path_factory):
+    """The selected cases of each size share one launch."""
+
     @cache
     def of_job(size):
         folder = tmp_path_factory.mktemp(f"job-{size}")
         nodes, environment = (1, ON_XLA) if size == "xla" else (size // 2, {})
-        with torchrun(folder, nodes, 2, "-m", "distributed.worker", folder, **environment) as launchers:
+        worker = ["-m", "distributed.worker", folder, size, *selected_cases(request, size=size)]
+        with torchrun(folder, nodes, 2, *worker, **environment) as launchers:
             codes = [launcher.wait(900) for launcher in launchers]
         reports = [folder / f"rank-{rank}.json" for rank in range(2 * nodes)]
         ending = f"The job ended with {codes}:\n{(folder / 'log').read_text()[-3000:]}"
@@ -67,18 +70,27 @@ def faults(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("size", "name"),
-    [pytest.param(size, name, marks=marks) for size, marks in JOBS.items() for name in cases_for(size)],
+    ("size", "case"),
+    [pytest.param(size, case, marks=marks) for size, marks in JOBS.items() for case in cases_for(size)],
 )
-def test_in_every_process(faults, size, name):
+def test_in_every_process(faults, size, case):
     """Four processes run as two nodes."""
     if size == "xla":
         require_torch_xla()
     reports, codes, ending = faults(size)
     for rank, report in enumerate(reports):
-        if fault := report.get(name, ending):
+        if fault := report.get(case, ending):
             pytest.fail(f"On rank {rank}: {fault}", pytrace=False)
     assert not any(codes), ending
+
+
+@pytest.mark.slow
+def test_a_launch_runs_only_the_selected_cases():
+    first, *_, last = cases_for(2)
+    tests = [f"{__file__}::test_in_every_process[2-{case}]" for case in (first, last)]
+    python("-m", "pytest", *tests, "-p", "no:cacheprovider", f"--basetemp={Path('inner').resolve()}")
+    (report,) = {path.resolve() for path in Path("inner").glob("job-*/rank-0.json")}
+    assert json.loads(report.read_text()) == {first: None, last: None}
 
 
 @pytest.mark.slow
