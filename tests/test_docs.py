@@ -1,15 +1,15 @@
 """The docs' examples run, their links lead somewhere, and they name all that is public."""
 
+import inspect
 import re
 import shlex
 import shutil
 
 import pytest
+import transformers
 
 import anychip
-from anychip import hookspecs, portable
-from anychip.arguments.keywords import KEYWORDS
-from anychip.arguments.renamed import REMOVED
+from anychip import contracts, hookspecs, portable, testing
 from anychip.cli import main
 from support import ROOT
 from support.files import write_model
@@ -45,9 +45,32 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
+#: Contracts that only their own source describes so far.
+ONLY_IN_THE_SOURCE = {
+    *("API_VERSION", "BackendContext", "Context", "DataParallelOptions", "Groups", "Pass", "Processes", "Reduction"),
+    *("ShardingContext", "SpeedupContext", "Support"),
+}
+
+
+def words_in_code(markdown):
+    """Return the whole words inside code spans and fenced blocks."""
+    code = re.findall(r"```.*?```|`[^`]+`", markdown, re.DOTALL)
+    return set(re.findall(r"\w+", " ".join(code)))
+
+
+def test_only_a_whole_word_in_code_counts_as_a_mention():
+    page = "Pass a backend.\n```python\nRuntime()\n```\nprose, then `backend_options` or `anychip.adapt(cls)`."
+    assert words_in_code(page) == {"python", "Runtime", "backend_options", "anychip", "adapt", "cls"}
+
+
 def test_every_hook_keyword_and_public_name_is_documented():
     hooks = [name for name in vars(hookspecs) if name.startswith("anychip_")]
-    assert all(getattr(hookspecs, name).__doc__ for name in hooks)
-    text = "".join(page.read_text() for page in PAGES)
-    names = (*hooks, *KEYWORDS, *REMOVED, *anychip.__all__, *portable.__all__)
-    assert [name for name in names if name not in text] == []
+    assert [name for name in hooks if not getattr(hookspecs, name).__doc__] == []
+    # Those beyond the installed transformers' own: anychip's, other releases' and vendors'.
+    keywords = (
+        anychip.TrainingArguments.__dataclass_fields__.keys() - transformers.TrainingArguments.__dataclass_fields__
+    )
+    exported = [name for module in (anychip, contracts, portable, testing) for name in module.__all__]
+    names = {*hooks, *keywords, *inspect.signature(anychip.Runtime).parameters, *exported}
+    mentioned = set().union(*(words_in_code(page.read_text()) for page in PAGES))
+    assert sorted(name for name in names - mentioned - ONLY_IN_THE_SOURCE if not name.startswith("_")) == []
