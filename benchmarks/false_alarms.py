@@ -13,10 +13,10 @@ import torch
 import transformers
 
 import anychip
-from anychip.checks.verification import compare
-from anychip.contracts import ModelParallel
-from anychip.runtime.runtime import parts_of
-from anychip.runtime.verifying import subject_for
+from anychip.checks.objective import Objective
+from anychip.checks.verification.comparison import compare
+from anychip.checks.verification.fallback_losses import FALLBACK_LOSSES
+from anychip.runtime.runtime import engine_of
 
 ROWS = 4
 TICKETS = Path(__file__).parents[1] / "examples" / "data" / "tickets-train.csv"
@@ -63,10 +63,10 @@ def first_batch(name, head):
 
 
 def check(runtime, model, batch):
-    runtime.backend.place(model)
+    placed = engine_of(runtime).place_model(model.train())
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
-    with runtime.backend.running(model):
-        return compare(subject_for(parts_of(runtime), model, ModelParallel(), batch, optimizer))
+    with placed.running():
+        return compare(Objective(placed=placed, optimizer=optimizer), batch, FALLBACK_LOSSES)
 
 
 def main():

@@ -9,7 +9,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 from anychip.discovery import registry
-from anychip.runtime import parts
+from anychip.runtime import engine
 from anychip_cuda import machine as cuda
 from anychip_mps import machine as mps
 from anychip_neuron import machine as neuron
@@ -26,7 +26,7 @@ def isolated(monkeypatch, tmp_path):
     for name in environment:
         if name.startswith("ANYCHIP_"):
             del os.environ[name]
-    monkeypatch.setattr(parts, "_newest_backend", None)
+    monkeypatch.setattr(engine, "_newest_backend", None)
     os.environ.pop("PJRT_DEVICE", None)
     monkeypatch.setattr(cuda, "ROOT", tmp_path)
     monkeypatch.setattr(neuron, "ROOT", tmp_path)

@@ -441,14 +441,14 @@ def test_balanced_pieces_hold_each_row_once_and_are_never_larger_than_plain_ones
     rng = random.Random(0)
     for _ in range(300):
         lengths = [rng.choice((0, 1, 5, 9, 200)) for _ in range(rng.randint(1, 30))]
-        sizes = {"step_rows": len(lengths), "piece_rows": rng.randint(1, 6), "processes": rng.randint(1, 4)}
+        sizes = {"step_size": len(lengths), "micro_batch_size": rng.randint(1, 6), "ranks": rng.randint(1, 4)}
         layout = BalancedLayout(**sizes, lengths=lengths)
-        shares = [layout.pieces(range(len(lengths)), rank) for rank in range(layout.processes)]
+        shares = [layout.micro_batches(range(len(lengths)), rank) for rank in range(layout.ranks)]
         pieces = [piece for share in shares for piece in share]
         assert sorted(row for piece in pieces for row in piece) == list(range(len(lengths)))
         assert all(pieces)
         assert max(map(len, shares)) <= layout.accumulation
-        assert max(len(p) * max(lengths[row] for row in p) for p in pieces) <= layout.piece_rows * max(lengths)
+        assert max(len(p) * max(lengths[row] for row in p) for p in pieces) <= layout.micro_batch_size * max(lengths)
 
 
 @pytest.mark.parametrize("filtered", [True, False])

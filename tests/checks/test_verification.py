@@ -11,8 +11,7 @@ from torch import nn
 
 import anychip
 from anychip import AnychipError, Runtime, hookimpl, portable
-from anychip.checks.verification import preparation
-from anychip.runtime import verifying
+from anychip.checks.verification import preparation, verifier
 from support import oracle
 from support.plugins import register_backend
 from support.tasks import CAUSAL, CLASSIFY, collate
@@ -213,11 +212,11 @@ def test_a_full_device_cuts_the_check_down():
 
 
 def test_time_cuts_the_check_down_or_skips_it_unless_it_was_asked_for(monkeypatch):
-    monkeypatch.setattr(verifying, "_SECONDS", 1e-9)
+    monkeypatch.setattr(verifier, "_SECONDS", 1e-9)
     with pytest.warns(UserWarning, match="verify=True lifts that limit"):
         assert outcome(trainer_on(Right))[0] == "skipped"
     assert outcome(trainer_on(Right, verify=True))[1].endswith("on the first batch of 4 rows")
-    monkeypatch.setattr(preparation, "_rows_at_full_speed", lambda *_: 100)
+    monkeypatch.setattr(preparation, "_examples_at_full_speed", lambda *_: 100)
     assert "on 2 of the first batch's 4 rows, cut down for lack of time" in outcome(trainer_on(Right))[1]
 
 

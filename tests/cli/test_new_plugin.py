@@ -8,7 +8,7 @@ import pytest
 import anychip
 from anychip import AnychipError, Runtime
 from anychip.cli import main
-from anychip.testing.checks import Job, numerics
+from anychip.testing.checks import CheckJob, numerics
 from support import ROOT, oracle
 from support.plugins import install, register_backend
 from support.tasks import CAUSAL
@@ -43,7 +43,7 @@ def test_the_add_on_gives_the_cpu_an_fp8_that_conforms_and_trains(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples" / "anychip-fp8")
     anychip.register(__import__("anychip_fp8"))
     assert Runtime(precision="auto").precision != "fp8"
-    assert "rounds as 4 bits do" in numerics.precision(Job("cpu", "fp8", Path()))
+    assert "rounds as 4 bits do" in numerics.precision(CheckJob("cpu", "fp8", Path()))
     trainer = build(CAUSAL.model("gpt2"), extended(precision="fp8"), CAUSAL.rows(8))
     trainer.train()
     assert 1e-4 < abs(logged(trainer)[-1] - oracle.train(CAUSAL.model("gpt2"), CAUSAL.rows(8), 4)[-1]) < 0.2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anychip
-from anychip.testing.checks import Job, Skip, numerics
+from anychip.testing.checks import CheckJob, Skip, numerics
 from anychip_neuron import machine
 from plugins import journey, neuron_stand_in
 from plugins.machines import trainium
@@ -54,7 +54,7 @@ def reported_hazards_are_refused():
     with pytest.raises(anychip.AnychipError, match="activation checkpointing with dropout"):
         trainer.train()
     with pytest.raises(Skip, match="it refuses this"):
-        numerics.recomputation(Job("neuron", "", Path()))
+        numerics.recomputation(CheckJob("neuron", "", Path()))
 
 
 def a_compile_only_run_saves_nothing():

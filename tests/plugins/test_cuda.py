@@ -9,7 +9,7 @@ import torch
 import anychip
 from anychip import AnychipError, Runtime
 from anychip.contracts import Processes
-from anychip.runtime import parts
+from anychip.runtime import engine
 from anychip_cuda import machine
 from anychip_cuda.backend import CudaBackend
 from plugins.machines import tree
@@ -162,7 +162,7 @@ def test_a_stock_checkpoint_of_several_processes_holds_a_generator_for_each_gpu(
 @pytest.mark.parametrize(("visible", "index"), [(4, 2), (1, 0)])
 def test_each_process_takes_the_gpu_of_its_local_rank_and_joins_by_nccl(gpus, monkeypatch, visible, index):
     gpus(visible)
-    monkeypatch.setattr(parts, "find_processes", lambda: Processes(rank=6, size=8, local_rank=2, local_size=4))
+    monkeypatch.setattr(engine, "find_processes", lambda: Processes(rank=6, size=8, local_rank=2, local_size=4))
     join = mock.create_autospec(torch.distributed.init_process_group, side_effect=RuntimeError("stand-in"))
     monkeypatch.setattr(torch.distributed, "init_process_group", join)
     with pytest.raises(AnychipError, match="could not reach the others"):

@@ -11,7 +11,7 @@ from torch.utils import checkpoint
 
 from anychip import AnychipError, Runtime
 from anychip.contracts import Processes
-from anychip.runtime import parts
+from anychip.runtime import engine
 from anychip_mps import machine
 from anychip_mps.backend import MpsBackend
 from support import oracle
@@ -91,7 +91,7 @@ def test_activation_checkpointing_restores_the_gpus_generator(mac, monkeypatch):
 
 def test_several_processes_are_refused(mac, monkeypatch):
     mac()
-    monkeypatch.setattr(parts, "find_processes", lambda: Processes(size=2, local_size=2))
+    monkeypatch.setattr(engine, "find_processes", lambda: Processes(size=2, local_size=2))
     with pytest.raises(AnychipError, match="MPS runs in one"):
         Runtime()
 

@@ -161,7 +161,7 @@ WRONG = {
     "bad-backward": ("backward", "(GELUActivation), in its backward", with_kernel("gelu_backward", times(2))),
     "dead-adam": ("optimizer", "AdamW's update", with_kernel("addcdiv_", does_nothing)),
     "dead-fused": ("fused-optimizer", "update", with_kernel("_fused_adamw_", lambda *_: None, fused_optimizers=True)),
-    "large-batches": ("large-shapes", "300 rows", with_kernel("mm", drops_late_rows)),
+    "large-batches": ("large-shapes", "300 examples", with_kernel("mm", drops_late_rows)),
     "draws-anew": ("recomputation", "activation checkpointing", HidesItsGenerator),
     "bf16-is-fp32": ("precision", "does not compute in bf16", Right, bf16(Precision())),
     "bf16-is-fp16": ("precision", "needs_loss_scaling", Right, bf16(really_fp16())),

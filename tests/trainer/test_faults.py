@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from anychip import AnychipError
-from anychip.trainer import stopping
+from anychip.runtime.step import signals
 from support import oracle
 from support.faults import At, fits
 from support.saving import checkpoints, trainer_for
@@ -237,7 +237,7 @@ def test_a_signal_that_comes_twice_at_once_is_one(monkeypatch):
     def send(*_):
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(stopping, "time", SimpleNamespace(sleep=send))
+    monkeypatch.setattr(signals, "time", SimpleNamespace(sleep=send))
     with pytest.raises(SystemExit):
         trainer_for({"save_strategy": "no"}, callbacks=[At("on_step_begin", 0, send)]).train()
     assert checkpoints() == ["checkpoint-1"]

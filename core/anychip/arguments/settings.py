@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
 from anychip.arguments.choices import Choices
 from anychip.arguments.deepspeed import check_agreement
@@ -13,19 +14,19 @@ from anychip.errors import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class LoopSettings:
     # Training
-    piece_rows: int
+    micro_batch_size: int
     accumulation: int
-    #: The rows of an optimizer step, where the user fixed them.
+    #: The examples of an optimizer step, where the user fixed them.
     effective_batch_size: int | None
     epochs: float
     max_steps: int
     max_grad_norm: float
     data_parallel: DataParallelOptions
-    compile: dict[str, Any] | None
+    compile: dict[str, object] | None
     #: The keywords for activation checkpointing, or `None` when it is off.
-    activation_checkpointing: dict[str, Any] | None
+    activation_checkpointing: dict[str, object] | None
     #: "no", "all" or "non_padding".
     count_tokens: str
     auto_find_batch_size: bool
@@ -47,10 +48,10 @@ class Settings:
     include_for_metrics: tuple[str, ...]
     batch_eval_metrics: bool
     concatenate_batches: bool
-    #: Whether a list among the outputs holds one object for each row.
+    #: Whether a list among the outputs holds one object for each example.
     gather_objects: bool
     # Output
-    resume_from_checkpoint: Any
+    resume_from_checkpoint: str | None
     saves: bool
     overwrite: bool
     save_only_model: bool
@@ -62,12 +63,12 @@ class Settings:
     quiet: bool
 
 
-def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
+def read_settings(args: TrainingArguments, choices: Choices, data_ranks: int) -> LoopSettings:
     def chosen(name: str) -> Any:
         return choices[name].value if name in choices else None
 
     loading = args.accelerator_config
-    piece_rows = _positive(args, "train_batch_size", "per_device_train_batch_size")
+    micro_batch_size = _positive(args, "train_batch_size", "per_device_train_batch_size")
     _positive(args, "eval_batch_size", "per_device_eval_batch_size")
     accumulation = _positive(args, "gradient_accumulation_steps")
     if accumulation == 1:
@@ -76,20 +77,20 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
     if our_keyword(args, "effective_batch_size") is not None:
         effective = _positive(args, "effective_batch_size")
     elif loading.split_batches or getattr(args, "split_batches", None):
-        effective = piece_rows * accumulation
+        effective = micro_batch_size * accumulation
     if args.max_steps <= 0 and args.num_train_epochs < 0:
         raise SettingError(f"num_train_epochs is {args.num_train_epochs}. Give 0 or more, or set max_steps.")
     for name in ("learning_rate", "weight_decay"):
         if not getattr(args, name) >= 0:
             raise SettingError(f"{name} is {getattr(args, name)}. Give 0 or more.")
-    check_agreement(chosen("deepspeed_repeats") or {}, args, effective or piece_rows * accumulation * data_processes)
+    check_agreement(chosen("deepspeed_repeats") or {}, args, effective or micro_batch_size * accumulation * data_ranks)
 
     checkpointing = getattr(args, "gradient_checkpointing", False) or chosen("activation_checkpointing")
     compile_options = {"backend": args.torch_compile_backend or "inductor", "mode": args.torch_compile_mode}
     dispatch = getattr(args, "dispatch_batches", None)
     tokens = args.include_num_input_tokens_seen
-    return Settings(
-        piece_rows=piece_rows,
+    return LoopSettings(
+        micro_batch_size=micro_batch_size,
         accumulation=accumulation,
         effective_batch_size=effective,
         epochs=args.num_train_epochs,
@@ -134,14 +135,14 @@ def read_settings(args: Any, choices: Choices, data_processes: int) -> Settings:
     )
 
 
-def _positive(args: Any, name: str, shown: str | None = None) -> int:
+def _positive(args: TrainingArguments, name: str, shown: str | None = None) -> int:
     value = getattr(args, name)
     if not isinstance(value, int) or value < 1:
         raise SettingError(f"{shown or name} is {value!r}. Give a whole number, 1 or more.")
     return value
 
 
-#: Each process may have its own; those of rank 0 are used.
+#: Each rank may have its own; those of rank 0 are used.
 NAMES = ("output_dir", "logging_dir", "run_name", "hub_model_id", "resume_from_checkpoint")
 _LOCAL = (
     "local_rank",
@@ -154,8 +155,8 @@ _LOCAL = (
 )
 
 
-def training_values(args: Any) -> dict[str, Any]:
-    """The arguments that define the training, on which all processes must agree. A user's own are left out."""
+def training_values(args: TrainingArguments) -> dict[str, str]:
+    """The arguments that define the training, on which all ranks must agree. A user's own are left out."""
     stock = next(cls for cls in type(args).__mro__ if cls.__module__ == "transformers.training_args")
     names = {*stock.__dataclass_fields__, "train_sampling_strategy"} - {*NAMES, *_LOCAL}  # type: ignore[attr-defined]
     values = {name: repr(getattr(args, name, None)) for name in sorted(names) if not name.endswith("_token")}

@@ -1,4 +1,4 @@
-"""Steps over a data set with an index. A process loads only its own rows, and no skipped ones."""
+"""Steps over a data set with an index. A rank loads only its own examples, and no skipped ones."""
 
 import math
 from collections.abc import Iterator
@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 import xxhash
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset
+from torch.utils.data import BatchSampler, RandomSampler, Subset
 
-from anychip.batching.layout import StepLayout, chunks
-from anychip.batching.steps import Collate, Step, Steps, is_stored, length, loader_like
+from anychip.batching.step_layout import StepLayout, chunks
+from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, is_stored, length, loader_like
 from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import DataError
 from anychip.randomness import seed_host
 
-#: A process's pieces as lists of indices, and the rows of the whole step.
-Scheduled = tuple[list[list[Any]], int]
+#: A rank's micro-batches as lists of indices, and the size of the step over all ranks.
+Scheduled = tuple[list[list[int]], int]
 
 
 class EpochSeededSampler(RandomSampler):
@@ -33,8 +33,8 @@ class EpochSeededSampler(RandomSampler):
         self._shuffler.manual_seed(self.seed + epoch)
 
 
-def some_rows(dataset: Any) -> Any:
-    """What tells one split or shuffle from another, where reading it runs none of the user's code."""
+def telling_examples(dataset: Any) -> list[object] | None:
+    """A few examples that tell one split or shuffle from another, if reading them runs none of the user's code."""
     if isinstance(dataset, Subset):
         return list(dataset.indices[:64])
     if not is_stored(dataset):
@@ -42,39 +42,40 @@ def some_rows(dataset: Any) -> Any:
     return [map_tensors(torch.clone, dataset[index]) for index in range(0, len(dataset), len(dataset) // 8 + 1)]
 
 
-class _SeedingIndices(list[Any]):
-    """Seeds the worker that receives it. So a piece's random draws depend on no piece before it, loaded or not."""
+class _SeedingIndices(list[int]):
+    """Seeds the worker that receives it, so that a micro-batch's random draws depend on no earlier one."""
 
     seed: int
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _seeded, (self.seed, list(self))
 
 
-def _seeded(seed: int, indices: list[Any]) -> list[Any]:
+def _seeded(seed: int, indices: list[int]) -> list[int]:
     seed_host(seed)
     return indices
 
 
-class _Feed:
+class _RefilledSampler:
     """A batch sampler that is refilled for each epoch, so that one loader and its workers serve them all."""
 
     schedule: Iterator[Scheduled]
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        return (piece for pieces, _ in self.schedule for piece in pieces)
+    def __iter__(self) -> Iterator[list[int]]:
+        return (indices for own, _ in self.schedule for indices in own)
 
 
-class IndexedSteps(Steps):
-    def __init__(
-        self, loader: DataLoader[Any], layout: StepLayout, group: Collectives, collate: Collate, pin: bool
-    ) -> None:
+class IndexedSteps(StepSource):
+    loader: Loader
+
+    def __init__(self, loader: Loader, layout: StepLayout, group: Collectives, collate: Collate, pin: bool) -> None:
         super().__init__(loader, layout, group)
-        self._batches: Any = loader.batch_sampler
-        # Any other batch sampler chose its batches for a reason, so they are dealt out whole.
-        self._by_rows = type(self._batches) is BatchSampler
-        self._feed = _Feed()
-        self._loading = {"batch_sampler": self._feed, "collate_fn": collate, "pin_memory": pin}
+        # Any other batch sampler chose its batches for a reason, so they are dealt out unchanged.
+        self._rebatches = type(loader.batch_sampler) is BatchSampler
+        #: Yields indices, or else lists of them.
+        self._order: Any = getattr(loader.batch_sampler, "sampler", None) if self._rebatches else loader.batch_sampler
+        self._sampler = _RefilledSampler()
+        self._loading = {"batch_sampler": self._sampler, "collate_fn": collate, "pin_memory": pin}
         # Only a process's first epoch starts persistent workers, so that must draw nothing that others would miss.
         if loader.persistent_workers:
             self._loading["generator"] = torch.Generator().manual_seed(torch.initial_seed())
@@ -84,55 +85,53 @@ class IndexedSteps(Steps):
         self._reader = loader_like(self.loader, **self._loading)
 
     def _count(self) -> int | None:
-        if self._by_rows:
-            rows = length(self._batches.sampler)
-            return None if rows is None else self.layout.step_count(rows)
-        batches = length(self._batches)
-        return None if batches is None else math.ceil(batches / (self.layout.accumulation * self.group.size))
+        if (count := length(self._order)) is None:
+            return None
+        batches_per_step = self.layout.accumulation * self.group.size
+        return self.layout.step_count(count) if self._rebatches else math.ceil(count / batches_per_step)
 
-    def _start(self, skip_rows: int) -> Iterator[Step]:
-        schedule = self._schedule(skip_rows)
+    def _start(self, epoch: int, skip: int) -> Iterator[Step]:
+        schedule = self._schedule(skip)
         if self.loader.num_workers:
-            schedule = self._seeding(schedule, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data), skip_rows)
-        self._feed.schedule, schedule, first = tee(schedule, 3)
+            schedule = self._seeding(
+                schedule, xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().data), epoch, skip
+            )
+        self._sampler.schedule, schedule, first = tee(schedule, 3)
         # The loader draws its seed before the sampler runs, as it does for the stock Trainer.
         batches = iter(self._reader)
         next(first, None)
-        return (
-            Step([next(batches) for _ in pieces], [len(piece) for piece in pieces], rows) for pieces, rows in schedule
-        )
+        return (Step([MicroBatch(next(batches), len(indices)) for indices in own], size) for own, size in schedule)
 
-    def _seeding(self, schedule: Iterator[Scheduled], seed: int, rows_done: int) -> Iterator[Scheduled]:
-        for pieces, rows in schedule:
-            seeding = [_SeedingIndices(piece) for piece in pieces]
-            for number, piece in enumerate(seeding):
-                place = (self.number, rows_done, self.group.rank, number)
-                piece.seed = xxhash.xxh3_64_intdigest(repr(place).encode(), seed)
-            yield [*seeding], rows
-            rows_done += rows
+    def _seeding(self, schedule: Iterator[Scheduled], seed: int, epoch: int, done: int) -> Iterator[Scheduled]:
+        for own, size in schedule:
+            seeding = [_SeedingIndices(indices) for indices in own]
+            for number, indices in enumerate(seeding):
+                indices.seed = xxhash.xxh3_64_intdigest(repr((epoch, done, self.group.rank, number)).encode(), seed)
+            yield [*seeding], size
+            done += size
 
     def _require_same_data(self) -> None:
         dataset = self.loader.dataset
-        first, *others = self.group.all_gather_object((length(dataset), some_rows(dataset)))
+        first, *others = self.group.all_gather_object((length(dataset), telling_examples(dataset)))
         for rank, theirs in enumerate(others, start=1):
             if not same_values(first, theirs):
                 raise DataError(
-                    f"Ranks 0 and {rank} have different data sets, of {first[0]} and {theirs[0]} rows, so rows would "
-                    "be lost and repeated. Give every process the whole set, and seed any split or shuffle in it."
+                    f"Ranks 0 and {rank} have different data sets, of {first[0]} and {theirs[0]} examples, so some "
+                    "would be lost and others repeated. Give every rank the full set, and seed any split or shuffle."
                 )
 
-    def _schedule(self, skip_rows: int) -> Iterator[Scheduled]:
-        order = self._batches.sampler if self._by_rows else self._batches
-        if self.group.size > 1:
+    def _schedule(self, skip: int) -> Iterator[Scheduled]:
+        order, group = self._order, self.group
+        if group.size > 1:
             self._require_same_data()
-            # A sampler may draw from a generator that has drifted apart between the processes.
-            order = self.group.broadcast_object(list(order))
-        if self._by_rows:
-            for step in self.layout.steps(islice(order, skip_rows, None)):
-                yield self.layout.pieces(step, self.group.rank), len(step)
+            # A sampler may draw from a generator that has drifted apart between the ranks.
+            order = group.broadcast_object(list(order))
+        if self._rebatches:
+            for step in self.layout.steps(islice(order, skip, None)):
+                yield self.layout.micro_batches(step, group.rank), len(step)
             return
-        for batches in chunks(order, self.layout.accumulation * self.group.size):
-            rows = sum(map(len, batches))
-            if skip_rows <= 0:
-                yield batches[self.group.rank :: self.group.size], rows
-            skip_rows -= rows
+        for batches in chunks(order, self.layout.accumulation * group.size):
+            size = sum(map(len, batches))
+            if skip <= 0:
+                yield batches[group.rank :: group.size], size
+            skip -= size

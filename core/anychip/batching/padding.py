@@ -2,46 +2,45 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.nn import functional
 
-from anychip.batching.tensors import map_tensors, row_count
+from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, map_tensors
 from anychip.contracts import Capabilities
 
-_IGNORED = -100
 _LABELS = ("labels", "shift_labels")
 _SHORTEST, _DOUBLING_ENDS = 32, 512
 
 
 @dataclass(frozen=True)
-class Padded:
-    batch: Any
-    #: What it had before: its rows if there are more now, and each length by the one that it became.
-    rows: tuple[int, int] | None
+class PaddedBatch:
+    batch: Batch
+    #: Its examples before and after, if some were added.
+    examples: tuple[int, int] | None
+    #: For each padded length, the length before.
     lengths: dict[int, int]
     classes: int | None
 
-    def trim(self, outputs: Any) -> Any:
+    def trim(self, outputs: Batch) -> Batch:
         """Take the padding off what was computed from the batch."""
 
         def trim(tensor: torch.Tensor) -> torch.Tensor:
-            if self.rows and tensor.ndim and len(tensor) == self.rows[1]:
-                tensor = tensor[: self.rows[0]]
-            # A row's scores may be as many as the padded tokens.
+            if self.examples and tensor.ndim and len(tensor) == self.examples[1]:
+                tensor = tensor[: self.examples[0]]
+            # An example's scores may be as many as the padded tokens.
             along_tokens = tensor.ndim > 2 or (tensor.ndim == 2 and tensor.shape[1] != self.classes)
             return tensor[:, : self.lengths.get(tensor.shape[1])] if along_tokens else tensor
 
-        return map_tensors(trim, outputs) if self.rows or self.lengths else outputs
+        return map_tensors(trim, outputs) if self.examples or self.lengths else outputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class Padding:
-    """Lengths grow on the right, with masked tokens. Rows are repeated, with their labels ignored."""
+    """Lengths grow on the right, with masked tokens. Examples are repeated, with their labels ignored."""
 
-    #: Pad every batch to this many rows.
-    rows: int | None = None
+    #: Pad every batch to this many examples.
+    examples: int | None = None
     #: Pad lengths to a multiple of this, or with 0 to a power of two.
     multiple: int = 1
     longest: int | None = None
@@ -50,9 +49,9 @@ class Padding:
     classes: int | None = None
 
     @classmethod
-    def wanted_by(cls, capabilities: Capabilities, config: Any, rows: int) -> "Padding":
+    def wanted_by(cls, capabilities: Capabilities, config: object, examples: int) -> "Padding":
         return cls(
-            rows=rows if capabilities.static_shapes else None,
+            examples=examples if capabilities.static_shapes else None,
             multiple=0 if capabilities.static_shapes else capabilities.length_multiple,
             longest=getattr(config, "max_position_embeddings", None),
             token=getattr(config, "pad_token_id", None) or 0,
@@ -60,14 +59,14 @@ class Padding:
             classes=getattr(config, "num_labels", None),
         )
 
-    def only(self, *, rows: bool, lengths: bool) -> "Padding":
-        return replace(self, rows=self.rows if rows else None, multiple=self.multiple if lengths else 1)
+    def only(self, *, examples: bool, lengths: bool) -> "Padding":
+        return replace(self, examples=self.examples if examples else None, multiple=self.multiple if lengths else 1)
 
-    def at_most(self, rows: int | None) -> "Padding":
-        return replace(self, rows=min(self.rows, rows)) if self.rows and rows else self
+    def at_most(self, examples: int | None) -> "Padding":
+        return replace(self, examples=min(self.examples, examples)) if self.examples and examples else self
 
     def __bool__(self) -> bool:
-        return self.rows is not None or self.multiple != 1
+        return self.examples is not None or self.multiple != 1
 
     def bucket(self, length: int) -> int:
         multiple = self.multiple or _DOUBLING_ENDS
@@ -76,9 +75,9 @@ class Padding:
             bucket = max(_SHORTEST, 1 << (length - 1).bit_length())
         return max(length, min(bucket, self.longest or bucket))
 
-    def apply(self, batch: Any) -> Padded:
+    def apply(self, batch: Batch) -> PaddedBatch:
         if not self or not isinstance(batch, Mapping):
-            return Padded(batch, None, {}, None)
+            return PaddedBatch(batch, None, {}, None)
         padded = dict(batch)
         lengths: dict[int, int] = {}
         for names in self.sequences(batch):
@@ -90,20 +89,20 @@ class Padding:
             lengths[bucket] = max(length, lengths.get(bucket, 0))
             for name in names:
                 padded[name] = functional.pad(batch[name], (0, bucket - length), value=self.filler(name))
-        rows = row_count(batch)
-        if self.rows is None or rows >= self.rows or not self._can_ignore_rows(batch):
-            return Padded(padded, None, lengths, self.classes)
+        examples = example_count(batch)
+        if self.examples is None or examples >= self.examples or not self._can_ignore_examples(batch):
+            return PaddedBatch(padded, None, lengths, self.classes)
         for name, value in padded.items():
-            if isinstance(value, torch.Tensor) and value.ndim and len(value) == rows:
-                padded[name] = value[torch.arange(self.rows) % rows]
+            if isinstance(value, torch.Tensor) and value.ndim and len(value) == examples:
+                padded[name] = value[torch.arange(self.examples) % examples]
                 if name in _LABELS:
-                    padded[name][rows:] = _IGNORED
-        return Padded(padded, (rows, self.rows), lengths, self.classes)
+                    padded[name][examples:] = IGNORED
+        return PaddedBatch(padded, (examples, self.examples), lengths, self.classes)
 
     def filler(self, column: str) -> int:
-        return _IGNORED if column in _LABELS else self.token if column.endswith("input_ids") else 0
+        return IGNORED if column in _LABELS else self.token if column.endswith("input_ids") else 0
 
-    def sequences(self, batch: Mapping[str, Any]) -> list[list[str]]:
+    def sequences(self, batch: Columns) -> list[list[str]]:
         """The columns that run along the input and, where there is a decoder, along its target."""
         tables = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim == 2}
         target = [name for name in tables if self.has_decoder and (name in _LABELS or name.startswith("decoder_"))]
@@ -119,6 +118,6 @@ class Padding:
         return [source, target] if target else [source]
 
     @staticmethod
-    def _can_ignore_rows(batch: Mapping[str, Any]) -> bool:
+    def _can_ignore_examples(batch: Columns) -> bool:
         labels = batch.get("labels")
         return labels is None or (isinstance(labels, torch.Tensor) and not labels.is_floating_point())

@@ -1,52 +1,74 @@
-"""What every source of steps has in common."""
+"""A step, its micro-batches, and what every source of steps has in common."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from anychip.batching.layout import StepLayout
+from anychip.batching.step_layout import StepLayout, chunks
+from anychip.batching.tensors import Batch, first_dimensions, take_examples
 from anychip.contracts import Collectives
+from anychip.randomness import RngState
 
-Collate = Callable[[Any], Any]
+#: One item of a data set.
+Example: TypeAlias = Any
+Loader: TypeAlias = DataLoader[Example]
+Collate: TypeAlias = Callable[[list[Example]], Batch]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    #: On the host.
+    batch: Batch
+    #: The examples in it.
+    size: int
+    #: Its share of the step's loss. A filler, which only keeps a rank in step with the others, has 0.
+    weight: float = 1.0
+
+    @property
+    def can_split(self) -> bool:
+        """False where a collator has packed or paired the examples, so that they cannot be told apart."""
+        return isinstance(self.batch, Mapping) and set(first_dimensions(self.batch)) == {self.size}
+
+    def split(self, most: int | None) -> list["MicroBatch"]:
+        """Split into micro-batches of at most so many examples, if that is possible."""
+        if most is None or self.size <= most or not self.can_split:
+            return [self]
+        return [MicroBatch(take_examples(self.batch, part), len(part)) for part in chunks(range(self.size), most)]
 
 
 @dataclass(frozen=True)
 class Step:
-    #: This process's batches, on the host. There may be none.
-    pieces: list[Any]
-    #: The rows in each of them.
-    piece_rows: list[int]
-    #: The rows of the step, over all processes.
-    rows: int
+    #: This rank's. There may be none.
+    micro_batches: list[MicroBatch]
+    #: The examples of the step, over all ranks.
+    size: int
 
 
-class Steps(ABC):
-    """The steps of an epoch. Every process gets the same number, and each row is in exactly one piece."""
+class StepSource(ABC):
+    """The steps of each epoch. Every rank gets as many, and each example is in exactly one micro-batch."""
 
-    def __init__(self, loader: Any, layout: StepLayout, group: Collectives) -> None:
+    def __init__(self, loader: Iterable[Batch], layout: StepLayout, group: Collectives) -> None:
         self.loader = loader
         self.layout = layout
         self.group = group
-        #: Of the epoch in hand.
-        self.number = 0
 
     @cached_property
     def count(self) -> int | None:
-        """The steps in an epoch, if that is known. The first time, all processes must ask together."""
+        """The steps in an epoch, if that is known. The first time, all ranks must ask together."""
         return self._count()
 
     @abstractmethod
     def _count(self) -> int | None: ...
 
     @abstractmethod
-    def _start(self, skip_rows: int) -> Iterator[Step]:
-        """Begin an epoch: fix its order and pass over the skipped rows now, but load no step yet."""
+    def _start(self, epoch: int, skip: int) -> Iterator[Step]:
+        """Fix an epoch's order and pass over its first `skip` examples now, but load no step yet."""
 
     def note(self) -> tuple[str, str] | None:
         """A choice that was made about the data, and its reason, for the plan."""
@@ -55,12 +77,12 @@ class Steps(ABC):
     def stop_workers(self) -> None:  # noqa: B027
         """End any persistent workers. The next epoch would start others."""
 
-    def own_state(self) -> dict[str, Any]:
-        """What the coming rows depend on, beside the global generators."""
+    def own_state(self) -> RngState:
+        """The state that the coming examples depend on, beside the global generators."""
         generators = {name: getattr(holder, "generator", None) for name, holder in self._generator_holders().items()}
         return {name: each.get_state() for name, each in generators.items() if isinstance(each, torch.Generator)}
 
-    def set_own_state(self, state: dict[str, Any]) -> None:
+    def set_own_state(self, state: RngState) -> None:
         for name, holder in self._generator_holders().items():
             if name in state and hasattr(holder, "generator"):
                 # A collator makes its own when first used, and transformers' would replace any other.
@@ -68,7 +90,7 @@ class Steps(ABC):
                 holder.generator = holder.generator or torch.Generator()
                 holder.generator.set_state(state[name])
 
-    def _generator_holders(self) -> dict[str, Any]:
+    def _generator_holders(self) -> dict[str, object]:
         collator = getattr(self.loader, "collate_fn", None)
         return {
             "loader": self.loader,
@@ -76,45 +98,44 @@ class Steps(ABC):
             "collator": getattr(collator, "data_collator", collator),
         }
 
-    def epoch(self, number: int, skip_rows: int = 0) -> Iterator[Step]:
+    def epoch(self, number: int, skip: int = 0) -> Iterator[Step]:
+        """The steps of an epoch, after its first `skip` examples."""
         batches = getattr(self.loader, "batch_sampler", None)
         parts = [getattr(self.loader, name, None) for name in ("sampler", "dataset")]
         for part in (self.loader, *parts, batches, getattr(batches, "sampler", None)):
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(number)
-        self.number = number
-        return self._start(skip_rows)
+        return self._start(number, skip)
 
 
-def length(container: Any) -> int | None:
+def length(container: object) -> int | None:
     try:
         return len(container) if isinstance(container, Sized) else None
     except TypeError:  # A loader over a stream has __len__ whether the stream does or not.
         return None
 
 
-def is_stored(dataset: Any) -> bool:
-    """Whether its rows are plain stored data: a list, tensors, or a `datasets.Dataset` without a transform."""
-    if hasattr(dataset, "select_columns") and isinstance(getattr(dataset, "format", None), dict):
-        return bool(dataset.format["type"] != "custom")
+def is_stored(dataset: object) -> bool:
+    """Whether its examples are plain stored data: a list, tensors, or a `datasets.Dataset` without a transform."""
+    if hasattr(dataset, "select_columns") and isinstance(formatting := getattr(dataset, "format", None), dict):
+        return bool(formatting["type"] != "custom")
     return type(dataset) in (list, TensorDataset)
 
 
-def loader_like(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A loader over the same data with the same workers. `changes` says how it batches."""
+def loader_like(loader: Loader, **changes: object) -> Loader:
+    """Make a loader over the same data with the same workers. `changes` says how it batches."""
     names = (
         "collate_fn",
         "num_workers",
         "pin_memory",
         "timeout",
-        "worker_init_fn",
         "multiprocessing_context",
         "generator",
         "prefetch_factor",
         "persistent_workers",
     )
-    settings = {**{name: getattr(loader, name) for name in names}, **changes}
-    settings["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
+    settings = {name: getattr(loader, name) for name in names}
+    settings.update(changes, worker_init_fn=partial(_start_worker, loader.worker_init_fn))
     return DataLoader(loader.dataset, **settings)
 
 

@@ -1,14 +1,12 @@
-"""Steps over a stream. The processes pool its rows, so a step is the same set however they arrive."""
+"""Steps over a stream. The ranks pool its examples, so a step is the same set however they arrive."""
 
 from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from anychip.batching.layout import StepLayout
-from anychip.batching.steps import Collate, Step, Steps, length, loader_like
+from anychip.batching.step_layout import StepLayout
+from anychip.batching.steps import Collate, Example, Loader, MicroBatch, Step, StepSource, length, loader_like
 from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import warn
@@ -17,32 +15,29 @@ from anychip.randomness import RngState, restoring_rng, rng_state, set_rng_state
 _ENDED = object()
 
 
-def stream_loader(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """Its workers start afresh for each epoch: a resumed run could not rebuild what earlier ones left in them."""
+def stream_loader(loader: Loader, **changes: object) -> Loader:
+    """Make a loader whose workers start afresh for each epoch, since a resume cannot rebuild what they would keep."""
     return loader_like(loader, persistent_workers=False, **changes)
 
 
-class StreamedSteps(Steps):
+class StreamedSteps(StepSource):
+    loader: Loader
+
     def __init__(
-        self,
-        loader: DataLoader[Any],
-        layout: StepLayout,
-        group: Collectives,
-        collate: Collate,
-        split: bool | None,
+        self, loader: Loader, layout: StepLayout, group: Collectives, collate: Collate, split: bool | None
     ) -> None:
         super().__init__(loader, layout, group)
         self._collate = collate
-        # Workers take turns by whole steps, the one unit that no layout changes.
-        self._reader = stream_loader(loader, batch_size=layout.step_rows, collate_fn=list, pin_memory=False)
-        #: The global generators as the stream sees them. Apart from the model's, it can be replayed alone.
+        # Workers take turns by steps, the one unit that no layout changes.
+        self._reader = stream_loader(loader, batch_size=layout.step_size, collate_fn=list, pin_memory=False)
+        #: The global generators as the stream sees them. Kept apart from the model's, it can be replayed alone.
         self._rng: RngState | None = None
-        #: Whether each process has its own part of the data, or all have the whole. `None` until rows tell.
+        #: Whether each rank has its own part of the data, or all have all of it. `None` until the examples tell.
         self.split = False if group.size == 1 else split
 
     def _count(self) -> int | None:
         lengths = self.group.all_gather_object(length(self.loader.dataset))
-        known = [rows for rows in lengths if rows is not None]
+        known = [count for count in lengths if count is not None]
         if len(known) < len(lengths):
             return None
         if self.split is None:
@@ -56,23 +51,20 @@ class StreamedSteps(Steps):
         if self.group.size == 1:
             return None
         if self.split:
-            return "a stream in parts", "the processes' streams differ, so all are read and their rows pooled"
-        return (
-            "one stream",
-            "the processes' streams begin alike, or dispatch_batches is set; rank 0 reads for all",
-        )
+            return "a stream in parts", "the ranks' streams differ, so all are read and their examples pooled"
+        return "one stream", "the ranks' streams begin alike, or dispatch_batches is set; rank 0 reads for all"
 
-    def own_state(self) -> dict[str, Any]:
+    def own_state(self) -> RngState:
         return {**super().own_state(), "stream": self._rng, "split": (self.group.size, self.split)}
 
-    def set_own_state(self, state: dict[str, Any]) -> None:
+    def set_own_state(self, state: RngState) -> None:
         super().set_own_state(state)
         self._rng = state.get("stream")
-        processes, split = state.get("split", (0, None))
-        if self.split is None and processes == self.group.size:
+        ranks, split = state.get("split", (0, None))
+        if self.split is None and ranks == self.group.size:
             self.split = split
 
-    def _rows(self, batches: Iterator[list[Any]]) -> Iterator[Any]:
+    def _examples(self, batches: Iterator[list[Example]]) -> Iterator[Example]:
         while True:
             with restoring_rng():
                 if self._rng is not None:
@@ -83,45 +75,45 @@ class StreamedSteps(Steps):
                 return
             yield from batch
 
-    def _start(self, skip_rows: int) -> Iterator[Step]:
-        rows = self._pooled(self._open())
-        next(islice(rows, skip_rows, skip_rows), None)
-        return map(self._step, self.layout.steps(rows))
+    def _start(self, epoch: int, skip: int) -> Iterator[Step]:
+        examples = self._pooled(self._open())
+        next(islice(examples, skip, skip), None)
+        return map(self._step, self.layout.steps(examples))
 
-    def _step(self, rows: list[Any]) -> Step:
-        pieces = self.layout.pieces(rows, self.group.rank)
-        return Step([self._collate(piece) for piece in pieces], [len(piece) for piece in pieces], len(rows))
+    def _step(self, examples: list[Example]) -> Step:
+        own = self.layout.micro_batches(examples, self.group.rank)
+        return Step([MicroBatch(self._collate(each), len(each)) for each in own], len(examples))
 
-    def _open(self) -> Iterator[Any]:
-        """This process's stream. The first time, its first rows are compared with the other processes'."""
+    def _open(self) -> Iterator[Example]:
+        """Open this rank's stream. The first time, compare its first examples with the other ranks'."""
         if self.split is not None:
-            return self._rows(iter(self._reader)) if self.split or self.group.rank == 0 else iter(())
-        # With equal generators, a stream that shuffles or augments still gives every process the same rows.
+            return self._examples(iter(self._reader)) if self.split or self.group.rank == 0 else iter(())
+        # With equal generators, a stream that shuffles or augments still gives every rank the same examples.
         set_rng_state(self.group.broadcast_object(rng_state()))
-        rows = self._rows(iter(self._reader))
-        first = _detached(islice(rows, self.layout.step_rows))
+        examples = self._examples(iter(self._reader))
+        first = _cloned(islice(examples, self.layout.step_size))
         everyone = self.group.all_gather_object(first)
         self.split = not all(same_values(everyone[0], theirs) for theirs in everyone[1:])
         if self.split and getattr(self.loader.dataset, "_distributed", None) is None:
             warn(
-                "The processes' streams begin differently, so each is taken as its own part of the data. If each is "
-                "the whole, shuffled or augmented without a seed, every row is used once by each process: seed it, "
+                "The ranks' streams begin differently, so each is taken as its own part of the data. If each holds "
+                "all the data, shuffled or augmented without a seed, every rank uses every example: seed it, "
                 "or set accelerator_config={'dispatch_batches': True}."
             )
-        return chain(first, rows)
+        return chain(first, examples)
 
-    def _pooled(self, rows: Iterator[Any]) -> Iterator[Any]:
-        """All rows, in the same order in every process."""
+    def _pooled(self, examples: Iterator[Example]) -> Iterator[Example]:
+        """All ranks' examples, in the same order on every rank."""
         if self.group.size == 1:
-            yield from rows
+            yield from examples
             return
         reads = self.split or self.group.rank == 0
-        share = -(-self.layout.step_rows // self.group.size) if self.split else self.layout.step_rows
-        while any(parts := self.group.all_gather_object(_detached(islice(rows, share)) if reads else [])):
+        at_once = self.layout.examples_per_rank if self.split else self.layout.step_size
+        while any(parts := self.group.all_gather_object(_cloned(islice(examples, at_once)) if reads else [])):
             # Taking turns restores the order of a stream that was dealt out in turns.
-            yield from (row for row in chain(*zip_longest(*parts, fillvalue=_ENDED)) if row is not _ENDED)
+            yield from (each for each in chain(*zip_longest(*parts, fillvalue=_ENDED)) if each is not _ENDED)
 
 
-def _detached(rows: Iterator[Any]) -> list[Any]:
-    """A row that is a view would take the whole tensor behind it to the other processes."""
-    return [map_tensors(torch.clone, row) for row in rows]
+def _cloned(examples: Iterator[Example]) -> list[Example]:
+    """Clone examples before they are sent, since a view would take all of its base tensor along."""
+    return [map_tensors(torch.clone, example) for example in examples]

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,9 +12,17 @@ import torch
 from anychip.contracts import Backend
 from anychip.errors import warn
 
+#: Whatever a collator returns, or a model computes from it.
+Batch: TypeAlias = Any
+#: A batch with named columns, most of them tensors whose first dimension runs along the examples.
+Columns: TypeAlias = Mapping[str, Any]
 
-def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
-    """A copy of `data`, with the same types of container, in which `function` has replaced each tensor."""
+#: The label that a loss ignores.
+IGNORED = -100
+
+
+def map_tensors(function: Callable[[torch.Tensor], object], data: Batch) -> Batch:
+    """Copy `data` with the same types of container, and replace each tensor by what `function` makes of it."""
     if isinstance(data, torch.Tensor):
         return function(data)
     if isinstance(data, Mapping):
@@ -29,23 +37,27 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
     return data
 
 
-def to_device(batch: Any, backend: Backend) -> Any:
+def to_device(batch: Batch, backend: Backend) -> Batch:
     if not backend.capabilities.float64:
         named = batch.items() if isinstance(batch, Mapping) else [("a batch", batch)]
         for name, value in named:
-            if any(getattr(leaf, "dtype", None) is torch.float64 for leaf in leaves(value)):
+            if any(tensor.dtype is torch.float64 for tensor in tensors_in(value)):
                 warn_of_float64(name, backend)
         batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype is torch.float64 else tensor, batch)
     return map_tensors(backend.move, batch)
 
 
+def to_host(data: Batch) -> Batch:
+    return map_tensors(lambda tensor: tensor.detach().cpu(), data)
+
+
 @cache
 def warn_of_float64(name: str, backend: Backend) -> None:
-    """Cached, so that each tensor is named once."""
+    """Warn that a tensor is cast, once for each name."""
     warn(f"The {backend.name} backend has no float64, so {name!r} is cast to float32.")
 
 
-def leaves(data: Any) -> Iterator[Any]:
+def leaves(data: Batch) -> Iterator[object]:
     if isinstance(data, Mapping | list | tuple):
         for item in data.values() if isinstance(data, Mapping) else data:
             yield from leaves(item)
@@ -53,32 +65,40 @@ def leaves(data: Any) -> Iterator[Any]:
         yield data
 
 
-def row_count(batch: Any) -> int:
-    """The first dimension of the batch's first tensor; 1 if it has none."""
-    arrays = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim)
-    return next((len(array) for array in arrays), 1)
+def tensors_in(data: Batch) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor)]
 
 
-def take_rows(batch: Mapping[str, Any], chosen: list[int], rows: int) -> dict[str, Any]:
-    """Some of a batch's `rows`. What does not run along them is kept as it is."""
+def first_dimensions(batch: Batch) -> Iterator[int]:
+    return (len(leaf) for leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim)
 
-    def take(value: Any) -> Any:
-        if isinstance(value, torch.Tensor | np.ndarray) and value.ndim and len(value) == rows:
+
+def example_count(batch: Batch) -> int:
+    """The first dimension of the batch's first tensor, or 1 if it has none."""
+    return next(first_dimensions(batch), 1)
+
+
+def take_examples(batch: Columns, chosen: list[int]) -> Columns:
+    """Select some of a batch's examples. A column that does not run along them is kept as it is."""
+    size = example_count(batch)
+
+    def take(value: object) -> object:
+        if isinstance(value, torch.Tensor | np.ndarray) and value.ndim and len(value) == size:
             return value[chosen]
-        if isinstance(value, list) and len(value) == rows:
-            return [value[row] for row in chosen]
-        return take_rows(value, chosen, rows) if isinstance(value, Mapping) else value
+        if isinstance(value, list) and len(value) == size:
+            return [value[index] for index in chosen]
+        return {name: take(inner) for name, inner in value.items()} if isinstance(value, Mapping) else value
 
     return {name: take(value) for name, value in batch.items()}
 
 
-def same_values(first: Any, second: Any) -> bool:
+def same_values(first: object, second: object) -> bool:
     """Whether two structures hold equal data. Objects that cannot be compared by value count as equal."""
     ours, theirs = list(leaves(first)), list(leaves(second))
     return len(ours) == len(theirs) and all(map(_same_leaf, ours, theirs))
 
 
-def _same_leaf(first: Any, second: Any) -> bool:
+def _same_leaf(first: object, second: object) -> bool:
     if isinstance(first, torch.Tensor | np.ndarray | np.generic | float):
         first, second = (leaf.double() if isinstance(leaf, torch.Tensor) else leaf for leaf in (first, second))
         return np.asarray(first).tobytes() == np.asarray(second).tobytes()

@@ -1,1 +1,1 @@
-"""Checkpoints on disk. They hold whole tensors under their names, so any layout can resume them."""
+"""Checkpoints on disk. They hold unsharded tensors under their names, so any layout can resume them."""

@@ -1,6 +1,6 @@
-"""Moves checkpoint folders into place and out of it, so that a crash at any moment leaves each whole or absent.
+"""Moves checkpoint folders into place and out of it, so that a crash at any moment leaves each complete or absent.
 
-Names in passing begin with an underscore, which the Trainer's uploads to the Hub leave out.
+Temporary names begin with an underscore, which the Trainer's uploads to the Hub leave out.
 """
 
 import json
@@ -54,7 +54,7 @@ def recover(folder: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Renames before deleting, so that a half-deleted folder is never taken for a checkpoint."""
+    """Delete a folder. It is renamed first, so that a half-deleted one is never taken for a checkpoint."""
     outgoing = _beside(folder, "deleted")
     shutil.rmtree(outgoing, ignore_errors=True)
     if folder.exists():
@@ -83,7 +83,7 @@ def numbered(run_folder: Path) -> list[Path]:
 
 
 def foreign_files(folder: Path) -> list[str]:
-    """What is at this path that no checkpoint of ours put there."""
+    """List the files at this path that no checkpoint of ours put there."""
     if not folder.is_dir():
         return [folder.name] if folder.exists() else []
     try:

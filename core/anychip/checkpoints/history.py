@@ -16,7 +16,7 @@ _RERUN = "_rerun-"
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedCheckpoint:
     folder: Path
     #: `None` without a manifest that can be read.
     run: str | None
@@ -36,9 +36,9 @@ def _is_rerun(folder: Path) -> bool:
     return bool(re.fullmatch(rf"{_RERUN}\d+", folder.name))
 
 
-def history(run_folder: Path) -> list[Saved]:
-    """In the order in which they were written, as far as that is known. It reads only the manifests."""
-    found: list[Saved] = []
+def history(run_folder: Path) -> list[SavedCheckpoint]:
+    """List the checkpoints in the order of writing, as far as that is known. Only their manifests are read."""
+    found: list[SavedCheckpoint] = []
     for home in homes(run_folder):
         latest = 0.0
         for folder in folders.numbered(home):
@@ -49,17 +49,17 @@ def history(run_folder: Path) -> list[Saved]:
             # Copying changes a folder's time, so without a manifest the number decides first.
             written = manifest.get("saved_at") or max(latest, folder.stat().st_mtime)
             latest = max(latest, written)
-            found.append(Saved(folder, manifest.get("run"), written))
+            found.append(SavedCheckpoint(folder, manifest.get("run"), written))
     return sorted(found, key=lambda saved: saved.time)
 
 
 def next_time(run_folder: Path) -> float:
-    """Now, unless the last host's clock was ahead of this one's."""
+    """The time to record in the next manifest: now, unless the last host's clock was ahead of this one's."""
     return max([time.time(), *(saved.time + 0.001 for saved in history(run_folder)[-1:])])
 
 
 def free_home(run_folder: Path, wanted: Path, steps: range, run: str, replaceable: Collection[Path]) -> Path:
-    """`wanted`, unless a checkpoint at one of these steps would replace another run's."""
+    """Choose a folder for checkpoints: `wanted`, unless one at one of these steps would replace another run's."""
     others = [saved.folder for saved in history(run_folder) if saved.run != run and saved.folder not in replaceable]
     if not any(folder.parent == wanted and folders.step_of(folder) in steps for folder in others):
         return wanted

@@ -18,19 +18,20 @@ TRAINER_STATE = "trainer_state.json"
 BESIDE_ADAPTER = "beside_adapter.pt"
 FORMAT_VERSION = 1
 
+Manifest = dict[str, Any]
 #: A file's size and checksum.
-Entry = dict[str, Any]
+FileEntry = dict[str, int | str]
 
 
 class DamagedError(CheckpointError):
-    """An earlier checkpoint may serve instead."""
+    """A checkpoint is incomplete or has changed, so an earlier one may serve instead."""
 
 
 def damaged(file: Path, how: str) -> DamagedError:
     return DamagedError(f"The checkpoint file {file} is damaged: {how}.")
 
 
-def describe_file(path: Path) -> Entry:
+def describe_file(path: Path) -> FileEntry:
     digest = xxhash.xxh3_128()
     with path.open("rb", buffering=0) as file:
         while block := file.read(2**20):
@@ -38,11 +39,11 @@ def describe_file(path: Path) -> Entry:
         return {"size": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
-def _checksum(contents: Mapping[str, Any]) -> str:
+def _checksum(contents: Mapping[str, object]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(contents, sort_keys=True).encode())
 
 
-def write_manifest(folder: Path, record: Mapping[str, Any], files: Mapping[str, Entry]) -> None:
+def write_manifest(folder: Path, record: Mapping[str, object], files: Mapping[str, FileEntry]) -> None:
     # Through JSON first, since that changes what it holds: a key that is a number becomes text.
     contents = json.loads(json.dumps({"format_version": FORMAT_VERSION, **record, "files": files}))
     with (folder / MANIFEST).open("w", encoding="utf-8") as file:
@@ -51,12 +52,12 @@ def write_manifest(folder: Path, record: Mapping[str, Any], files: Mapping[str, 
         os.fsync(file.fileno())
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The stock Trainer's checkpoints have none."""
+def read_manifest(folder: Path) -> Manifest | None:
+    """Read and check a manifest. The stock Trainer's checkpoints have none."""
     if not (folder / MANIFEST).exists():
         return None
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        manifest: Manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
         newer = manifest["format_version"] > FORMAT_VERSION
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise damaged(folder / MANIFEST, describe(error)) from error
@@ -70,8 +71,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
-def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) -> dict[str, Any] | None:
-    """The manifest of a checkpoint that is whole."""
+def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) -> Manifest | None:
+    """Check that a checkpoint is complete and unchanged, and return its manifest."""
     if not folder.is_dir():
         raise damaged(folder, "there is no such folder")
     if (manifest := read_manifest(folder)) is None:
@@ -91,7 +92,7 @@ def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) 
 
 
 def _holds_weights(name: str) -> bool:
-    """A callback may delete the rest of an earlier checkpoint to save space."""
+    """Whether loading the best model needs the file. A callback may delete the rest to save space."""
     return name.endswith((".safetensors", ".bin", BESIDE_ADAPTER)) and name != "training_args.bin"
 
 
@@ -99,7 +100,7 @@ def _is_read(name: str) -> bool:
     return not name.endswith(".md")
 
 
-def _verify_checksum(path: Path, entry: Entry) -> None:
+def _verify_checksum(path: Path, entry: FileEntry) -> None:
     try:
         if describe_file(path) != entry:
             raise damaged(path, "its checksum has changed")
@@ -108,7 +109,7 @@ def _verify_checksum(path: Path, entry: Entry) -> None:
 
 
 def _verify_without_manifest(folder: Path) -> None:
-    """Finds a file that is missing or cut short. Changed bytes go unnoticed."""
+    """Find a file that is missing or cut short. Changed bytes go unnoticed."""
     names = {path.name for path in folder.iterdir()}
     if any(name.startswith("optimizer-") for name in names):
         raise damaged(folder / MANIFEST, "it is missing")

@@ -1,107 +1,101 @@
-"""An optimizer's state, between its sharded form and torch's usual one with parameter names added."""
-
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+"""Converts an optimizer's state between its shards and torch's usual state dict, with parameter names added."""
 
 import torch
 
-from anychip.contracts import Groups, ModelParallel, Zero1
+from anychip.batching.tensors import to_host
+from anychip.checkpoints.files import Contents
 from anychip.errors import CheckpointError
+from anychip.layout.placed_optimizer import PlacedOptimizer, optimized_weights, scatter_state
 
 # These describe how a step is computed here, not the training.
 _LOCAL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 
 
-@dataclass(frozen=True)
-class ShardedOptimizer:
-    optimizer: torch.optim.Optimizer
-    names: Mapping[torch.Tensor, str]
-    sharding_of: Callable[[torch.Tensor], ModelParallel]
-    zero_1: Zero1
-    groups: Groups
+class OptimizerState:
+    def __init__(self, placed: PlacedOptimizer) -> None:
+        self._placed, self._optimizer, self._mesh = placed, placed.optimizer, placed.mesh
+        self._parameters, names = optimized_weights(placed.optimizer), placed.names()
+        self._names = [names.get(parameter, f"#{index}") for index, parameter in enumerate(self._parameters)]
+        self._holders = [placed.zero_1.holder(parameter) for parameter in self._parameters]
+        self._kind = type(placed.optimizer).__name__
+        self._dtypes = sorted({str(parameter.dtype) for parameter in self._parameters})
 
-    def _named(self) -> list[tuple[str, torch.Tensor]]:
-        parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
-        return [(self.names.get(parameter, f"#{index}"), parameter) for index, parameter in enumerate(parameters)]
+    def gather_all(self, keep: bool) -> Contents:
+        """Gather all state, one parameter at a time. All ranks call this, and those that `keep` get it."""
+        saved, states = self._optimizer.state_dict(), {}
+        for index, holder in enumerate(self._holders):
+            state = self._gather(saved, index)
+            if holder is not None:
+                state = self._mesh.data.broadcast_object(to_host(state), holder)
+            if keep and state:
+                states[index] = to_host(state)
+        return self._with_names(saved, states)
 
-    def _state_of(self, saved: dict[str, Any], index: int, name: str, parameter: torch.Tensor) -> dict[str, Any]:
+    def gather_own(self) -> Contents:
+        """Gather the state that this rank writes. Each parameter's goes to one of the ranks that hold any of it."""
+        saved, states = self._optimizer.state_dict(), {}
+        world, width = self._mesh.world, self._mesh.tensor.size
+        loads = [0] * world.size
+        sizes = world.broadcast_object([parameter.numel() for parameter in self._parameters])
+        for index, holder in enumerate(self._holders):
+            ranks = range(world.size) if holder is None else range(holder * width, (holder + 1) * width)
+            writer = min(ranks, key=loads.__getitem__)
+            loads[writer] += sizes[index]
+            if (state := self._gather(saved, index)) and writer == world.rank:
+                states[index] = to_host(state)
+        return self._with_names(saved, states)
+
+    def _gather(self, saved: Contents, index: int) -> Contents:
+        sharding = self._placed.sharding_of(self._parameters[index])
         return {
-            key: self.sharding_of(parameter).gather(name, value) if _per_element(value) else value
+            key: sharding.gather(self._names[index], value) if _is_per_element(value) else value
             for key, value in saved["state"].get(index, {}).items()
         }
 
-    def _with_names(self, saved: dict[str, Any], states: dict[int, Any]) -> dict[str, Any]:
-        names = [name for name, _ in self._named()]
-        groups = [{**g, "param_names": [names[index] for index in g["params"]]} for g in saved["param_groups"]]
-        kinds = {"class_name": type(self.optimizer).__name__, "weight_dtypes": self._weight_dtypes()}
-        return {**saved, "state": states, "param_groups": groups, **kinds}
+    def _with_names(self, saved: Contents, states: dict[int, Contents]) -> Contents:
+        groups = [{**g, "param_names": [self._names[index] for index in g["params"]]} for g in saved["param_groups"]]
+        return {
+            **saved,
+            "state": states,
+            "param_groups": groups,
+            "class_name": self._kind,
+            "weight_dtypes": self._dtypes,
+        }
 
-    def _weight_dtypes(self) -> list[str]:
-        return sorted({str(parameter.dtype) for _, parameter in self._named()})
-
-    def whole_state_dict(self, keep: bool) -> dict[str, Any]:
-        """All processes call this; those that `keep` get it. One parameter is gathered at a time."""
-        saved, states = self.optimizer.state_dict(), {}
-        for index, (name, parameter) in enumerate(self._named()):
-            state = self._state_of(saved, index, name, parameter)
-            if (holder := self.zero_1.holder(parameter)) is not None:
-                state = self.groups.data.broadcast_object(_on_host(state), holder)
-            if keep and state:
-                states[index] = _on_host(state)
-        return self._with_names(saved, states)
-
-    def own_state_dict(self) -> dict[str, Any]:
-        """This process's share. Each parameter's state is whole, in one of the processes that hold any of it."""
-        saved, named, states = self.optimizer.state_dict(), self._named(), {}
-        world, width = self.groups.world, self.groups.tensor.size
-        loads = [0] * world.size
-        for index, size in enumerate(world.broadcast_object([parameter.numel() for _, parameter in named])):
-            name, parameter = named[index]
-            holder = self.zero_1.holder(parameter)
-            ranks = range(world.size) if holder is None else range(holder * width, (holder + 1) * width)
-            writer = min(ranks, key=loads.__getitem__)
-            loads[writer] += size
-            if (state := self._state_of(saved, index, name, parameter)) and writer == world.rank:
-                states[index] = _on_host(state)
-        return self._with_names(saved, states)
-
-    def load_whole_state_dict(self, saved: dict[str, Any]) -> list[int]:
-        """Returns, for each parameter group here, the index of the saved group that it continues."""
-        named, kind = self._named(), type(self.optimizer).__name__
-        if (saved_kind := saved.pop("class_name", kind)) != kind:
+    def load(self, saved: Contents) -> list[int]:
+        """Load this rank's shards. Returns, for each parameter group, the saved group that it continues."""
+        if (saved_kind := saved.pop("class_name", self._kind)) != self._kind:
             raise CheckpointError(
-                f"The checkpoint's optimizer is {saved_kind}, and this one is {kind}. Use the same, or load only "
-                "the weights with from_pretrained."
+                f"The checkpoint's optimizer is {saved_kind}, and this one is {self._kind}. Use the same, or load "
+                "only the weights with from_pretrained."
             )
-        places = _places(saved, [name for name, _ in named])
-        states = {}
-        for index, (name, parameter) in enumerate(named):
+        places, states = _saved_places(saved, self._names), {}
+        for index, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
             state = saved["state"].get(places[name][1])
-            if state and self.zero_1.holder(parameter) in (None, self.groups.data.rank):
+            if state and self._holders[index] in (None, self._mesh.data.rank):
                 own = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
-                states[index] = scatter_state(self.sharding_of(parameter), name, own, parameter)
+                states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
 
         groups, origins, last = [], [], len(saved["param_groups"]) - 1
-        for position, group in enumerate(self.optimizer.state_dict()["param_groups"]):
-            origins.append(places[named[group["params"][0]][0]][0] if group["params"] else min(position, last))
+        for position, group in enumerate(self._optimizer.state_dict()["param_groups"]):
+            origins.append(places[self._names[group["params"][0]]][0] if group["params"] else min(position, last))
             settings = saved["param_groups"][origins[-1]]
             groups.append({**group, **{key: value for key, value in settings.items() if key not in _LOCAL_KEYS}})
-        same_dtypes = saved.pop("weight_dtypes", None) == self._weight_dtypes()
-        self.optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
+        same_dtypes = saved.pop("weight_dtypes", None) == self._dtypes
+        self._optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
         for index, state in states.items() if same_dtypes else ():
-            _undo_rounding(self.optimizer.state[named[index][1]], state)
+            _undo_rounding(self._optimizer.state[self._parameters[index]], state)
         return origins
 
 
-def _undo_rounding(loaded: dict[str, Any], saved: dict[str, Any]) -> None:
-    """torch casts all state to its weight's type, though an optimizer may keep fp32 for weights in half precision."""
+def _undo_rounding(loaded: Contents, saved: Contents) -> None:
+    """Restore fp32 state for half-precision weights, which torch has cast to the weights' type."""
     for key, value in saved.items():
-        if _per_element(value) and isinstance(loaded.get(key), torch.Tensor) and loaded[key].dtype != value.dtype:
+        if _is_per_element(value) and isinstance(loaded.get(key), torch.Tensor) and loaded[key].dtype != value.dtype:
             loaded[key] = value.to(loaded[key].device)
 
 
-def _places(saved: dict[str, Any], names: list[str]) -> dict[str, tuple[int, int]]:
+def _saved_places(saved: Contents, names: list[str]) -> dict[str, tuple[int, int]]:
     """Each name's group and index in a saved state. The stock Trainer's has no names, only their order."""
     groups = saved["param_groups"]
     places = [(number, index) for number, group in enumerate(groups) for index in group["params"]]
@@ -115,25 +109,5 @@ def _places(saved: dict[str, Any], names: list[str]) -> dict[str, tuple[int, int
     return dict(zip(saved_names, places, strict=True))
 
 
-def scatter_state(
-    sharding: ModelParallel, name: str, state: Mapping[str, Any], parameter: torch.Tensor
-) -> dict[str, Any]:
-    return {
-        key: sharding.scatter(name, value, parameter) if _per_element(value) else value for key, value in state.items()
-    }
-
-
-def regrouped(scheduler_state: dict[str, Any], origins: list[int], saved_groups: int) -> dict[str, Any]:
-    """A scheduler keeps lists with an entry for each parameter group, and a layout may split the groups."""
-    return {
-        key: [value[origin] for origin in origins] if isinstance(value, list) and len(value) == saved_groups else value
-        for key, value in scheduler_state.items()
-    }
-
-
-def _per_element(value: object) -> bool:
+def _is_per_element(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.ndim > 0
-
-
-def _on_host(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: value.cpu() if isinstance(value, torch.Tensor) else value for key, value in state.items()}

@@ -1,4 +1,4 @@
-"""How the losses of a step's pieces combine into the loss of the whole step."""
+"""How the losses of a step's micro-batches combine into the loss of the full step."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-IGNORED = -100
+from anychip.batching.tensors import IGNORED, Batch
 
 Unit = Literal["labels", "next tokens", "rows", "tokens", "later tokens", "sum"]
 _OVER_THE_MASK = ("tokens", "later tokens")
@@ -23,12 +23,12 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Weighting:
-    """A piece counts by its share of what the loss is a mean over. Pieces of a summed loss just add up."""
+    """A micro-batch counts by its share of what the loss is a mean over. Those of a summed loss just add up."""
 
     unit: Unit
     #: The column that holds the labels.
     column: str | None = None
-    #: Whether pieces were shown to give the whole. `None` if that could not be tried.
+    #: Whether a probe showed that this reproduces the full batch. `None` if no probe could be run.
     exact: bool | None = None
     #: What a label of each class counts for, where they differ, and a label that is ignored beside the usual one.
     class_weights: tuple[float, ...] = ()
@@ -38,17 +38,18 @@ class Weighting:
     def from_dict(cls, saved: Mapping[str, Any]) -> "Weighting":
         return cls(**{**saved, "class_weights": tuple(saved.get("class_weights", ()))})
 
-    def counted(self, batch: Any) -> torch.Tensor | None:
-        """The labels or the mask that the loss is a mean over, if it is not one over rows."""
+    def counted(self, batch: Batch) -> torch.Tensor | None:
+        """The labels or the mask that the loss is a mean over, if it is not one over examples."""
         column = "attention_mask" if self.unit in _OVER_THE_MASK else self.column
         values = batch.get(column) if isinstance(batch, Mapping) else None
         if self.unit in ("rows", "sum") or not isinstance(values, torch.Tensor):
             return None
         return values[..., 1:] if self.unit in ("next tokens", "later tokens") else values
 
-    def count(self, batch: Any, rows: int) -> float:
+    def count(self, batch: Batch, size: int) -> float:
+        """Count what the loss is a mean over, in a batch of `size` examples."""
         if (values := self.counted(batch)) is None:
-            return rows
+            return size
         if self.counts_by_class:
             return self.count_classes(*values.unique(return_counts=True))
         return int(values.ne(0 if self.unit in _OVER_THE_MASK else IGNORED).sum())
@@ -68,7 +69,7 @@ class Weighting:
             if label not in (IGNORED, self.ignored)
         )
 
-    def share(self, count: float, total: float) -> float:
+    def weight(self, count: float, total: float) -> float:
         return 1.0 if self.unit == "sum" else count / total
 
     def __str__(self) -> str:
@@ -76,7 +77,7 @@ class Weighting:
         return _MEANINGS[self.unit] + (", by class weights" if self.class_weights else "") + ignoring
 
 
-def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
+def class_labels(batch: Batch, names: Sequence[str]) -> dict[str, torch.Tensor]:
     """The columns of a batch that hold classes or token ids, in which -100 means "ignore"."""
     if not isinstance(batch, Mapping):
         return {}
@@ -87,14 +88,14 @@ def class_labels(batch: Any, names: Sequence[str]) -> dict[str, torch.Tensor]:
     }
 
 
-def unlabelled(batch: Any, names: Sequence[str]) -> bool:
+def unlabelled(batch: Batch, names: Sequence[str]) -> bool:
     """Whether every label of a batch is ignored, which would make its mean loss 0 / 0."""
     labels = class_labels(batch, names)
     others = [name for name in names if name not in labels and name in batch] if labels else []
     return bool(labels) and not others and all(bool(values.eq(IGNORED).all()) for values in labels.values())
 
 
-def candidates(batch: Any, label_names: Sequence[str]) -> list[Weighting]:
+def candidates(batch: Batch, label_names: Sequence[str]) -> list[Weighting]:
     """The weightings that a batch allows, the likeliest first."""
     column, labels = next(iter(class_labels(batch, label_names).items()), (None, None))
     units: list[Unit] = [] if labels is None else ["labels", "next tokens"] if labels.ndim > 1 else ["labels"]
@@ -104,17 +105,17 @@ def candidates(batch: Any, label_names: Sequence[str]) -> list[Weighting]:
     return [Weighting(unit, column) for unit in (*units, "sum")]
 
 
-class Counts:
+class CountsByUnit:
     """What a batch would count for under each weighting, for when that is found only after the batch is gone."""
 
-    def __init__(self, batch: Any, rows: int, label_names: Sequence[str], *, by_class: bool) -> None:
-        self._rows, choices = rows, candidates(batch, label_names)
+    def __init__(self, batch: Batch, size: int, label_names: Sequence[str], *, by_class: bool) -> None:
+        self._size, choices = size, candidates(batch, label_names)
         self.likeliest = choices[0]
-        self._plain = {choice.unit: choice.count(batch, rows) for choice in choices}
+        self._plain = {choice.unit: choice.count(batch, size) for choice in choices}
         labels = {choice.unit: choice.counted(batch) for choice in choices if by_class and choice.is_over_labels}
         self._classes = {unit: each.unique(return_counts=True) for unit, each in labels.items() if each is not None}
 
     def under(self, weighting: Weighting) -> float:
         if weighting.counts_by_class and weighting.unit in self._classes:
             return weighting.count_classes(*self._classes[weighting.unit])
-        return self._plain.get(weighting.unit, self._rows)
+        return self._plain.get(weighting.unit, self._size)

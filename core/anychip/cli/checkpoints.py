@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     found = history.history(folder)
     if not found and any((folder / name).exists() for name in (MANIFEST, TRAINER_STATE)):
         found = [saved for saved in history.history(folder.resolve().parent) if saved.folder == folder.resolve()]
-        found = found or [history.Saved(folder, None, folder.stat().st_mtime)]
+        found = found or [history.SavedCheckpoint(folder, None, folder.stat().st_mtime)]
     reports = [_report(saved) for saved in found]
     if options.json:
         print(json.dumps(reports, indent=2))
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     return int(not all(each["whole"] for each in reports))
 
 
-def _report(saved: history.Saved) -> dict[str, Any]:
+def _report(saved: history.SavedCheckpoint) -> dict[str, Any]:
     try:
         is_complete, detail = True, "complete" if verify(saved.folder) else "complete, but it has no checksums"
     except CheckpointError as error:

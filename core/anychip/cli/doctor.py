@@ -18,7 +18,7 @@ from anychip.discovery.probing import PASSED_OVER
 from anychip.discovery.registry import ALLOW_LIST
 from anychip.plan import format_table
 from anychip.testing.catalogue import selected
-from anychip.testing.running import TIMEOUT, Run, require_timeout
+from anychip.testing.running import TIMEOUT, BackendChecks, require_timeout
 from anychip.testing.workers import Workers
 
 # Whatever has "torch" in its name takes in the vendors' extensions.
@@ -94,7 +94,7 @@ def _try_training(timeout: float) -> dict[str, object]:
         if reply.status == "passed":
             backend, precision = (reply.data[topic]["value"] for topic in ("backend", "precision"))
             wanted = selected(["training"] if precision == "fp32" else ["training", "precision"])
-            checks = [dataclasses.asdict(result) for result in Run(backend).results(wanted, workers)]
+            checks = [dataclasses.asdict(result) for result in BackendChecks(backend).results(wanted, workers)]
         else:
             checks = [{"check": "start", "case": "", "status": "failed", "detail": reply.detail}]
     return {"plan": reply.data, "checks": checks, "passed": all(check["status"] != "failed" for check in checks)}

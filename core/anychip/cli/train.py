@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from anychip.cli.flags import parse
 from anychip.cli.launch import is_first_to_say
 from anychip.errors import AnychipError, SettingError
+from anychip.layout.ranks import find_processes
 from anychip.plan import format_table
 from anychip.recipes import curves
 from anychip.recipes.callbacks import scores
@@ -19,7 +20,6 @@ from anychip.recipes.run import Outcome, Run
 from anychip.recipes.settings.job import Job, flag
 from anychip.recipes.settings.record import without_secrets
 from anychip.recipes.settings.resolving import Settings, known_settings, resolve
-from anychip.runtime.processes import find_processes
 
 _USAGE = """\
 usage: anychip train [CONFIG ...] [--from-run RUN] [flags]

@@ -32,7 +32,7 @@ class RecipeTrainer(Trainer):
             self.merge_adapters(adapters)
 
     def changed_on_resume(self) -> dict[str, bool]:
-        return self._session.changed_on_resume
+        return self._resume_changes.arguments
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if not self.cyclical:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import ProgressCallback, set_seed
+from transformers import ProgressCallback, TrainerState, set_seed
 
 from anychip.attributes import replaced
 from anychip.contracts import Collectives
 from anychip.errors import AnychipError, SettingError, warn
+from anychip.layout.together import failing_together
 from anychip.plan import Plan
 from anychip.recipes import models, output, refusals
 from anychip.recipes.callbacks import EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
@@ -27,16 +28,15 @@ from anychip.recipes.settings.resolving import Settings, known_settings
 from anychip.recipes.settings.values import Given
 from anychip.recipes.tasks.causal_lm import CausalLM
 from anychip.recipes.tasks.text_classification import TextClassification
-from anychip.runtime.runtime import parts_of
+from anychip.runtime.runtime import engine_of
 from anychip.trainer.binding import choose_runtime
-from anychip.trainer.stopping import Stop
 
 
 @dataclass
 class Outcome:
     folder: Path
     plan: Plan
-    #: Whether this process speaks for the run, and has anything true to say.
+    #: Whether this rank speaks for the run, and has anything true to say.
     reports: bool
     metrics: dict[str, float] = field(default_factory=dict)
     #: The evaluation before training, if there was one.
@@ -46,17 +46,12 @@ class Outcome:
 
 @contextmanager
 def _leader_first(world: Collectives) -> Iterator[None]:
-    """The others find the model downloaded and the data cached, or else learn of the leader's error."""
-    if world.rank and (failure := world.broadcast_object(None)) is not None:
-        raise failure
-    try:
+    """Run the block on rank 0 first. The others then find its downloads and caches, or raise its error."""
+    with failing_together(world, AnychipError):
+        if world.rank == 0:
+            yield
+    if world.rank:
         yield
-    except AnychipError as error:
-        if not world.rank:
-            world.broadcast_object(AnychipError(str(error)))
-        raise
-    if not world.rank:
-        world.broadcast_object(None)
 
 
 class Run:
@@ -69,19 +64,19 @@ class Run:
         refusals.check_arguments(self._task, args)
         self._optimizer = optimizer_for(settings["optim"], args)
         self._runtime = choose_runtime(args, None, None, Plan())
-        self._parts = parts_of(self._runtime)
-        self._world = self._parts.groups.world
+        self._engine = engine_of(self._runtime)
+        self._world = self._runtime.collectives
         self._watcher, self._progress = refusals.Watcher(), Progress()
 
     def _take_place(self, until: ExitStack) -> None:
         settings = self._settings
         with _leader_first(self._world):
-            place: Any = None if self._world.rank else self._find_place(until)
-        self._folder, self._resumes = self._world.broadcast_object(place)
+            place = None if self._world.rank else self._find_place(until)
+        self._folder, self._resumes = self._world.broadcast_object(place or (Path(), False))
         settings.derive(output_dir=str(self._folder))
         self._args = self._arguments()
         self._note_layout()
-        self._leads = self._world.rank == 0 and self._parts.backend.capabilities.real_results
+        self._leads = self._world.rank == 0 and self._runtime.backend.capabilities.real_results
         self._journal = Journal(
             settings, self._folder, self._watcher, writes=self._leads and not self._job.dry_run, resumes=self._resumes
         )
@@ -111,9 +106,9 @@ class Run:
 
     def _note_layout(self) -> None:
         """What a launcher or the environment chose is needed to repeat the run, too."""
-        given, processes = self._settings.given, self._parts.processes
-        for name, choice in self._parts.choices.items():
-            if name in known_settings() and choice.source.startswith(("ANYCHIP_", "accelerate launch")):
+        given, processes = self._settings.given, self._engine.mesh.processes
+        for name, choice in self._engine.choices.items():
+            if name in known_settings() and choice.from_environment:
                 given.setdefault(name, Given(choice.value, choice.source))
         if processes.size == processes.local_size != self._job.nproc:
             given["nproc"] = Given(processes.size, "the launcher")
@@ -129,7 +124,7 @@ class Run:
 
     def _load(self) -> None:
         job, record = self._job, self._journal.record
-        cache = Cache.at(job.cache_dir, job.ignore_cache and not self._parts.processes.local_rank)
+        cache = Cache.at(job.cache_dir, job.ignore_cache and not self._engine.mesh.processes.local_rank)
         self._data = load_data(job, self._task.columns, cache)
         refusals.check_evaluation(self._settings, self._args, self._data)
         set_seed(self._args.seed)
@@ -142,7 +137,7 @@ class Run:
             part: {"source": rows.name, "rows": len(rows), "fingerprint": rows.fingerprint}
             for part, rows in parts.items()
         }
-        backend = self._parts.backend.name
+        backend = self._runtime.backend.name
         record.layout = {"backend": backend, "processes": self._world.size, "threads": torch.get_num_threads()}
         if commit := getattr(self._loaded.model.config, "_commit_hash", None):
             record.versions["model"] = commit
@@ -185,7 +180,7 @@ class Run:
         self._journal.trainer = trainer
         return trainer
 
-    def _explain(self, model: Any) -> None:
+    def _explain(self, model: torch.nn.Module) -> None:
         plan, data = self._runtime.plan, self._data
         for part, rows in data.parts().items():
             if part in self._sets:
@@ -223,7 +218,7 @@ class Run:
         self._journal.take_folder()
         if not self._job.eval_only:
             # A signal waits for the model, which may be in no checkpoint.
-            with Stop().listening(), self._journal.noting_files():
+            with self._runtime.catch_signals(), self._journal.noting_files():
                 trainer.save_model()
                 # A run that had finished already keeps its figures.
                 if self._watcher.stepped or not (self._folder / "train_results.json").exists():
@@ -247,7 +242,7 @@ class Run:
             trainer.state.log_history = logs
         return found
 
-    def _describe_training(self, state: Any, outcome: Outcome) -> None:
+    def _describe_training(self, state: TrainerState, outcome: Outcome) -> None:
         outcome.before = next((scores(entry) for entry in state.log_history if not entry["step"] and scores(entry)), {})
         if state.global_step < state.max_steps:
             outcome.notes.append(f"Stopped early, at step {state.global_step} of {state.max_steps}.")

@@ -1,6 +1,6 @@
-"""The chosen parts, assembled once, and the model and optimizer on them."""
+"""The engine that prepares, steps and saves, and `Runtime`, its front end for hand-written loops."""
 
-from anychip.runtime.parts import active_backend
+from anychip.runtime.engine import active_backend
 from anychip.runtime.runtime import Runtime
 
 __all__ = ["Runtime", "active_backend"]

@@ -1,29 +1,40 @@
-"""The resolved hardware, for hand-written loops and the Trainer alike."""
+"""The engine's front end for hand-written loops."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from anychip.arguments.choices import Choices
 from anychip.arguments.keywords import keyword_choices
-from anychip.batching import to_device
+from anychip.batching.cursor import Position
+from anychip.batching.prepared_loader import PreparedLoader
+from anychip.batching.tensors import Batch, to_device
+from anychip.checkpoints.loop_checkpoints import LoopCheckpoints
+from anychip.checkpoints.training_state import TrainingState
+from anychip.checkpoints.weights import load_placed_weights
 from anychip.contracts import Backend, Collectives, DataParallelOptions
 from anychip.errors import SettingError, warn
+from anychip.layout.forward_scope import ForwardScope
+from anychip.layout.placed_model import PlacedModel
+from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed, optimized_weights
 from anychip.plan import Plan
-from anychip.runtime.loop_checkpoints import LoopCheckpoints
-from anychip.runtime.parts import Parts, assemble
-from anychip.runtime.placed_model import PlacedModel
-from anychip.runtime.updater import Updater
-from anychip.runtime.verifying import FirstCalls, announce_verification
+from anychip.randomness import set_rng_state
+from anychip.runtime.engine import Engine, start_engine
+from anychip.runtime.loop_model import LoopModel
+from anychip.runtime.loop_objective import LossFunction
+from anychip.runtime.loop_step import LoopStep, StepResult
+from anychip.runtime.step.signals import StopSignals
 
 
 class Runtime:
@@ -45,39 +56,38 @@ class Runtime:
         self._start(keyword_choices(locals(), "Runtime({}=)".format))
 
     def _start(self, explicit: Choices) -> None:
-        self._parts = assemble(explicit)
-        self._models: dict[nn.Module, PlacedModel] = {}
-        self._updaters: dict[torch.optim.Optimizer, Updater] = {}
-        self._checkpoints = LoopCheckpoints(self._parts)
-        self._first_calls = FirstCalls(self._parts)
-        announce_verification(self._parts)
+        self._engine = start_engine(explicit)
+        self._checkpoints = LoopCheckpoints(self._engine.mesh)
+        #: By the model itself, and by the wrapper that `prepare` returned for it.
+        self._models: dict[nn.Module, LoopModel] = {}
+        self._steps: dict[Hashable, LoopStep] = {}
 
     @property
     def backend(self) -> Backend:
-        return self._parts.backend
+        return self._engine.backend
 
     @property
     def device(self) -> torch.device:
-        return self._parts.backend.device
+        return self.backend.device
 
     @property
     def precision(self) -> str:
         """The name of the precision in use, which is never "auto"."""
-        return self._parts.precision_name
+        return self._engine.precision.name
 
     @property
     def plan(self) -> Plan:
-        return self._parts.plan
+        return self._engine.plan
 
     @property
     def collectives(self) -> Collectives:
-        """Communication among all processes. The calls are the same when there is only one."""
-        return self._parts.groups.world
+        """Communication among all ranks. The calls are the same when there is only one."""
+        return self._engine.mesh.world
 
     def prepare(self, *objects: Any) -> Any:
         """Put models, optimizers, data loaders and tensors on this runtime, and return them in the same order.
 
-        A loader's batch stays one step: each process gets its part of it.
+        A loader's batch stays one step: each rank gets its part of it.
         """
         # Models go first, since sharding replaces the parameters that an optimizer holds.
         models = {index: self._prepare_model(o) for index, o in enumerate(objects) if isinstance(o, nn.Module)}
@@ -85,17 +95,17 @@ class Runtime:
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def _prepare_model(self, model: nn.Module) -> nn.Module:
-        placed = self._models.get(model) or PlacedModel(self._parts, model)
-        self._first_calls.watch(placed.model, placed.sharding)
-        module = placed.for_training(DataParallelOptions())
-        self._models[placed.model] = self._models[module] = placed
+        known = self._models.get(model) or LoopModel(self._engine.place_model(model), self._engine.verifier)
+        known.placed.stop_training()
+        module = known.placed.for_training(DataParallelOptions())
+        self._models[known.placed.model] = self._models[module] = known
         return module
 
-    def _prepare(self, thing: Any) -> Any:
-        if isinstance(thing, torch.optim.Optimizer):
-            return self._updater(thing).optimizer
+    def _prepare(self, thing: object) -> object:
+        if isinstance(thing, Optimizer):
+            return self._optimizer(thing).optimizer
         if isinstance(thing, DataLoader):
-            return self._parts.share_loader(thing, per_process=False)
+            return PreparedLoader(thing, self.backend, self._engine.mesh, self._engine.current)
         if isinstance(thing, LRScheduler):
             return thing
         if isinstance(thing, torch.Tensor | Mapping | list | tuple):
@@ -104,116 +114,226 @@ class Runtime:
             f"prepare() was given a {type(thing).__name__}. Give it models, optimizers, DataLoaders or tensors."
         )
 
-    def _updater(self, optimizer: torch.optim.Optimizer) -> Updater:
-        if optimizer not in self._updaters:
-            self._updaters[optimizer] = Updater(self._parts, self._placed_models(), optimizer)
-        return self._updaters[optimizer]
+    def _optimizer(self, optimizer: Optimizer, *more: PlacedModel) -> PlacedOptimizer:
+        if not isinstance(optimizer, Optimizer) and not hasattr(optimizer, "param_groups"):
+            raise SettingError(f"An optimizer is needed in place of the {type(optimizer).__name__} that was given.")
+        models = [each.placed for each in self._loop_models()]
+        return already_placed(optimizer, self._engine.mesh) or self._engine.place_optimizer(optimizer, [*more, *models])
 
-    def _placed_models(self) -> list[PlacedModel]:
-        return list(dict.fromkeys(self._models.values()))
-
-    def _placed(self, model: nn.Module) -> PlacedModel:
+    def _model(self, model: nn.Module) -> LoopModel:
         if model not in self._models:
             raise SettingError("This runtime has not prepared the model. Call runtime.prepare(model) first.")
         return self._models[model]
 
+    def _loop_models(self) -> list[LoopModel]:
+        return list(dict.fromkeys(self._models.values()))
+
+    def train_step(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        batch: Batch,
+        loss_function: LossFunction | None = None,
+        *,
+        scheduler: Any = None,
+        micro_batch_size: int | None = None,
+        max_grad_norm: float | None = None,
+        auto_find_batch_size: bool = True,
+        max_nonfinite_steps: int = 10,
+    ) -> StepResult:
+        """Take one optimizer step, whose gradient is that of all ranks' batches as one. All ranks call this.
+
+        `loss_function(model, batch)` returns the loss of the micro-batch that it is given; without one the model's
+        own loss is used. With `auto_find_batch_size`, a step that runs out of memory is redone in smaller ones.
+        """
+        for name, size in {"micro_batch_size": micro_batch_size, "max_nonfinite_steps": max_nonfinite_steps}.items():
+            if size is not None and not (isinstance(size, int) and size >= 1):
+                raise SettingError(f"{name} is {size!r}. Give a whole number, 1 or more.")
+        known, placed_optimizer = self._model(model), self._optimizer(optimizer)
+        others = [each for each in self._loop_models() if each is not known]
+        key = (known, optimizer, _identity_of(loss_function), auto_find_batch_size, max_nonfinite_steps)
+        if key not in self._steps:
+            self._steps[key] = LoopStep(
+                self._engine,
+                known,
+                placed_optimizer,
+                [each.placed.model for each in others],
+                has_own_loss=loss_function is not None,
+                retries=auto_find_batch_size,
+                max_nonfinite_steps=max_nonfinite_steps,
+            )
+        self._warn_if_stale("train_step")
+        with self._running():
+            verdict = self._steps[key].run(batch, loss_function, micro_batch_size, max_grad_norm)
+        if scheduler is not None and (verdict is None or verdict.goes_ahead):
+            scheduler.step()
+        return StepResult(*(torch.full((2,), torch.nan) if verdict is None else verdict.values))
+
     def autocast(self) -> AbstractContextManager[object]:
         """The context for a forward pass."""
-        return self._parts.autocast()
+        return ForwardScope(self._forward_pass)
+
+    @contextmanager
+    def _forward_pass(self) -> Iterator[None]:
+        for model in self._loop_models():
+            model.begin_step()
+        with self._running(), self._engine.precision.autocast():
+            yield
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for model in self._loop_models():
+                stack.enter_context(model.placed.running())
+            yield
 
     def backward(self, loss: torch.Tensor, *, items: int | torch.Tensor | None = None) -> None:
-        """Add to the gradients, as `loss.backward()` would for the whole batch in one process.
+        """Add to the gradients, as `loss.backward()` would for the full batch in one process.
 
-        `loss` is a mean over this process's rows, or over the given number of `items`, such as labelled tokens.
+        `loss` is a mean over this rank's examples, or over the given number of `items`, such as labelled tokens.
         """
-        share, group = self._parts.share, self._parts.groups.data
-        weight = share.weight
-        if share.stale and items is None:
-            warn(
-                "backward() was called after the prepared loader had ended, so this process's share of the batch is "
-                "not known. Iterate over the loader itself, not over a list or cycle made from it."
-            )
-        if items is not None and group.size > 1:
-            counts = group.all_gather_object(0 if share.spare else int(items))
+        current, group = self._engine.current, self._engine.mesh.data
+        weight = current.weight
+        if items is None:
+            self._warn_if_stale("backward")
+        elif group.size > 1:
+            counts = group.all_gather_object(0 if current.is_filler else int(items))
             weight = counts[group.rank] * group.size / max(sum(counts), 1)
-        self._parts.backward(loss, weight)
+        with self._running():  # Activation checkpointing runs the model again.
+            self._engine.backward(loss, weight)
+
+    def _warn_if_stale(self, call: str) -> None:
+        if self._engine.current.is_stale:
+            warn(
+                f"{call}() was called after the prepared loader had ended, so this rank's part of the batch is not "
+                "known. Iterate over the loader itself, not over a list or cycle made from it."
+            )
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """The context for all but the last forward and backward pass of a step, which saves communication."""
         with ExitStack() as stack:
-            for placed in self._placed_models():
-                stack.enter_context(placed.no_sync())
+            for model in self._loop_models():
+                stack.enter_context(model.placed.no_sync())
             yield
 
-    def step(
-        self, optimizer: torch.optim.Optimizer, scheduler: Any = None, *, max_grad_norm: float | None = None
-    ) -> torch.Tensor:
+    def step(self, optimizer: Optimizer, scheduler: Any = None, *, max_grad_norm: float | None = None) -> torch.Tensor:
         """Clip, update the weights, advance the scheduler and clear the gradients. Returns the gradients' norm.
 
-        If the norm is not finite, the weights do not move; nor does the schedule, unless the device is lazy.
+        If the norm is not finite, no weight or buffer changes; nor does the schedule, unless the device is lazy.
         """
-        updater = self._updater(optimizer)
-        norm = updater.finish_gradients(updater.optimized(), max_grad_norm)
-        self._first_calls.verify(optimizer)
+        placed, models = self._optimizer(optimizer), self._loop_models()
+        updater = self._engine.updater(placed)
+        norm = updater.finish_gradients(optimized_weights(optimizer), max_grad_norm)
+        for model in models:
+            if model.placed in placed.models:
+                model.verify(optimizer, self.plan)
         verdict = updater.judge(norm)
-        updater.step(verdict)
-        if not verdict.goes_ahead and self._parts.loss_scale is None:
+        updater.apply(verdict, [model.statistics for model in models])
+        if not verdict.goes_ahead and self._engine.precision.loss_scale is None:
             warn("The gradients are not finite, so the step was skipped.")
         if verdict.goes_ahead and scheduler is not None:
             scheduler.step()
         optimizer.zero_grad()
+        for model in models:
+            model.end_step()
         self.backend.end_step()
         return norm
 
-    def gather_rows(self, data: Any) -> Any:
-        """Join the processes' results for the current batch of a prepared loader: each row once, in order."""
-        return self._parts.gather_rows(data)
+    def gather_rows(self, data: Batch) -> Batch:
+        """Join the ranks' results for the current batch of a prepared loader: each example once, in order."""
+        return self._engine.current.gather(data, self._engine.mesh.data)
+
+    def catch_signals(self) -> AbstractContextManager[StopSignals]:
+        """A context that holds SIGTERM and Ctrl-C back, so that the loop can save before it exits."""
+        return StopSignals(self.collectives).listening()
 
     def save(
         self,
         folder: str | os.PathLike[str],
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | None = None,
         scheduler: Any = None,
         *,
+        loader: PreparedLoader | None = None,
         extra: Mapping[str, Any] | None = None,
         step: int | None = None,
         keep: int | None = None,
     ) -> None:
-        """Write a checkpoint that any layout can load. `extra` is any JSON data. Every process calls this.
+        """Write a checkpoint that any layout can load. `extra` is any JSON data. All ranks call this.
 
-        With `step` it is `checkpoint-<step>` in the folder, where this run then keeps its newest `keep`.
+        With `loader` it records the place after the latest batch. With `step` it is `checkpoint-<step>` in the
+        folder, where this run then keeps its newest `keep`.
         """
-        path, updater = Path(folder).resolve(), self._updater(optimizer) if optimizer else None
-        self._checkpoints.save(path, self._placed(model), updater, scheduler, extra=extra or {}, step=step, keep=keep)
+        state = self._training_state(model, optimizer, scheduler, loader)
+        record: dict[str, object] = {"extra": dict(extra or {})}
+        if model in self._models:
+            record["rows_that_fit"] = self._models[model].examples_that_fit
+        if loader is not None:
+            record.update(position=dataclasses.asdict(loader.cursor.position), step_rows=loader.layout.step_size)
+        self._checkpoints.save(Path(folder).resolve(), state, record, step, keep)
 
     def load(
         self,
         folder: str | os.PathLike[str],
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None = None,
+        optimizer: Optimizer | None = None,
         scheduler: Any = None,
         *,
+        loader: PreparedLoader | None = None,
         missing_ok: bool = False,
     ) -> dict[str, Any]:
-        """Restore a checkpoint, or a folder's newest whole one, with the random generators.
+        """Restore a checkpoint, or a folder's newest complete one, with the random generators. All ranks call this.
 
-        Returns the `extra` that was saved. With `missing_ok`, finding no checkpoint gives an empty one.
+        Returns the `extra` that was saved, which with `missing_ok` is empty if there is no checkpoint. The next pass
+        over `loader` goes on from the saved place.
         """
-        path, updater = Path(folder).resolve(), self._updater(optimizer) if optimizer else None
-        return self._checkpoints.load(path, self._placed(model), updater, scheduler, missing_ok=missing_ok)
+        state = self._training_state(model, optimizer, scheduler, loader)
+        if (opened := self._checkpoints.open(Path(folder).resolve(), missing_ok)) is None:
+            return {}
+        manifest = opened.manifest or {}
+        load_placed_weights(state.model, opened.folder)
+        if generators := state.restore(opened.folder):
+            set_rng_state(generators, self.backend)
+        if model in self._models:
+            self._models[model].examples_that_fit.update(manifest.get("rows_that_fit", {}))
+            self._models[model].statistics.remember()
+        if loader is not None and not {"extra", "position"} <= manifest.keys():
+            warn(f"{opened.folder} was saved without loader=, so the data is read from its start.")
+        elif loader is not None:
+            if (saved := manifest["step_rows"]) != loader.layout.step_size:
+                warn(f"On resuming, a batch had {saved} examples and has {loader.layout.step_size} now.")
+            loader.resume(Position(**manifest["position"]), generators)
+        return dict(manifest.get("extra", {}))
+
+    def _training_state(
+        self, model: nn.Module, optimizer: Optimizer | None, scheduler: Any, loader: PreparedLoader | None
+    ) -> TrainingState:
+        if loader is not None and not isinstance(loader, PreparedLoader):
+            raise SettingError("This runtime has not prepared the loader. Pass what runtime.prepare(loader) returned.")
+        is_a_trainers = model in self._engine.trainer_models and model not in self._models
+        placed = self._engine.as_it_is(model) if is_a_trainers else self._model(model).placed
+        cursor = None if loader is None else loader.cursor
+        return TrainingState(placed, self._optimizer(optimizer, placed) if optimizer else None, scheduler, cursor)
 
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name!r} on {self.device} in {self.precision}>"
 
 
+def _identity_of(function: LossFunction | None) -> Hashable:
+    """What tells one loss function from another. A lambda or a partial that each step makes anew stays the same."""
+    if function is not None and not callable(function):
+        raise SettingError(f"The loss function is a {type(function).__name__}. Give a function of a model and a batch.")
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__code__", type(inner))
+
+
 def runtime_for(explicit: Choices) -> Runtime:
-    """A runtime whose plan and errors name the arguments that chose it."""
+    """Make a runtime whose plan and errors name the arguments that chose it."""
     runtime = Runtime.__new__(Runtime)
     runtime._start(explicit)
     return runtime
 
 
-def parts_of(runtime: Runtime) -> Parts:
-    return runtime._parts
+def engine_of(runtime: Runtime) -> Engine:
+    return runtime._engine

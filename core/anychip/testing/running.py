@@ -46,7 +46,7 @@ def run_checks(work: Mapping[str, Sequence[Check]], processes: int, timeout: flo
                 f"The {backend!r} backend was registered in code, and the kit runs in new processes, which would not "
                 "find it. Install its plugin, as with `pip install -e`."
             )
-    runs = [Run(backend) for backend in work]
+    runs = [BackendChecks(backend) for backend in work]
     # One launch ends before the next begins, since a device may serve one process at a time.
     for size, several in ((1, False), (processes, True)):
         with Workers(size, timeout) as workers:
@@ -61,7 +61,7 @@ def require_timeout(timeout: float) -> None:
 
 
 @dataclass
-class Run:
+class BackendChecks:
     """Runs one backend's checks, and skips those that it does not declare or whose prerequisites failed."""
 
     backend: str

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from anychip import discovery
 from anychip.errors import describe
-from anychip.testing.checks import Fault, Job, Skip
+from anychip.testing.checks import CheckJob, Fault, Skip
 
 
 def _answer(function: str, backend: str | None, case: str, folder: str) -> dict[str, object]:
-    job = Job(backend, case, Path(folder))
+    job = CheckJob(backend, case, Path(folder))
     if backend is not None:
         os.environ["ANYCHIP_BACKEND"] = backend
     try:

@@ -1,10 +1,9 @@
 """The part of accelerate's `Accelerator` that trainers and callbacks use, answered by the runtime."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import DataLoaderConfiguration, extract_model_from_parallel
@@ -12,13 +11,19 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from anychip.arguments.choices import refuse
-from anychip.batching import StepLayout, leaves, map_tensors
+from anychip.attributes import replaced
+from anychip.batching.step_layout import StepLayout
+from anychip.batching.steps import Loader
+from anychip.batching.tensors import Batch, leaves, map_tensors
 from anychip.contracts import Reduction
-from anychip.runtime.placed_model import PlacedModel, host_state_dict, is_sharded
-from anychip.runtime.updater import average_gradients
+from anychip.layout.placed_model import StateDict
+from anychip.runtime.step.update import average_gradients
+from anychip.trainer.binding import ArgumentBinding
+from anychip.trainer.compat.base_trainer import BaseTrainer
+from anychip.trainer.placement import ModelPlacement
+from anychip.trainer.trainer_data import TrainerData
 
-if TYPE_CHECKING:
-    from anychip.trainer.session import Session
+T = TypeVar("T")
 
 # Read from `args.distributed_state`.
 _PROCESS_FACTS = (
@@ -37,12 +42,12 @@ _PROCESS_FACTS = (
 )
 
 
-class _State:
+class _FacadeState:
     """`accelerator.state`, which repeats the accelerator's facts."""
 
     deepspeed_plugin = fsdp_plugin = None
 
-    def __init__(self, accelerator: AcceleratorFacade) -> None:
+    def __init__(self, accelerator: "AcceleratorFacade") -> None:
         self._accelerator = accelerator
 
     def __getattr__(self, name: str) -> Any:
@@ -52,18 +57,20 @@ class _State:
 
 
 class AcceleratorFacade:
-    """Gathering and reducing are over the processes that see different rows."""
+    """Gathering and reducing are over the ranks that see different examples."""
 
     parallelism_config = None
     even_batches = False
     #: The runtime scales the loss.
     scaler = None
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(
+        self, trainer: BaseTrainer, binding: ArgumentBinding, data: TrainerData, placement: ModelPlacement
+    ) -> None:
+        self._trainer, self._binding, self._data, self._placement = trainer, binding, data, placement
         self.dataloader_config = DataLoaderConfiguration(even_batches=False)
-        self.state = _State(self)
-        #: Whether the piece in hand is the last of its step.
+        self.state = _FacadeState(self)
+        #: Whether the micro-batch in hand is the last of its step.
         self.sync_gradients = True
         self.optimizer_step_was_skipped = False
         self.backward_calls = 0
@@ -74,60 +81,53 @@ class AcceleratorFacade:
     def __getattr__(self, name: str) -> Any:
         if name not in _PROCESS_FACTS:
             raise AttributeError(f"anychip's stand-in for the Accelerator has no {name!r}. Use trainer.runtime.")
-        return getattr(self._session.trainer.args.distributed_state, name)
+        return getattr(self._trainer.args.distributed_state, name)
 
     @property
     def mixed_precision(self) -> str:
-        name = self._session.parts.precision_name
+        name = self._binding.runtime.precision
         return "no" if name == "fp32" else name
 
     @property
     def gradient_accumulation_steps(self) -> int:
-        return self._session.settings().accumulation
+        return self._binding.settings().accumulation
 
-    def prepare(self, *objects: Any) -> Any:
+    def prepare(self, *objects: object) -> Any:
         prepared = tuple(self._prepare(thing) for thing in objects)
         return prepared[0] if len(prepared) == 1 else prepared
 
-    def _prepare(self, thing: Any) -> Any:
+    def _prepare(self, thing: object) -> object:
         if isinstance(thing, DataLoader):
-            return self._session.share_loader(thing, seeded=True)
+            return self._data.prepare(thing, seeded=True)
         return self.prepare_model(thing) if isinstance(thing, nn.Module) else thing
 
-    def prepare_data_loader(self, loader: DataLoader[Any]) -> Any:
+    def prepare_data_loader(self, loader: Loader) -> object:
         return self._prepare(loader)
 
     def prepare_model(
         self, model: nn.Module, device_placement: object = None, evaluation_mode: bool = False
     ) -> nn.Module:
         """Places a second model, such as a teacher. The loop wraps the trained one itself."""
-        if model is self._session.trainer.model:
-            return self._session.placed().model
-        if model not in self._session.other_models:
-            self._session.other_models.append(PlacedModel(self._session.parts, model).model)
+        self._placement.add(model)
         return model
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        if model is getattr(self._session.trainer, "model_wrapped", None):
-            model = self._session.trainer.model
+        if model is getattr(self._trainer, "model_wrapped", None):
+            model = self._trainer.model
         return extract_model_from_parallel(model, keep_fp32_wrapper, keep_torch_compile)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return self._session.parts.autocast()
+        return self._binding.engine.precision.autocast()
 
-    def backward(self, loss: torch.Tensor, **keywords: Any) -> None:
+    def backward(self, loss: torch.Tensor, **keywords: object) -> None:
         self.backward_calls += 1
         self.gradients_are_final = False
-        self._session.parts.backward(loss, self._session.parts.share.weight / self._divisor, **keywords)
+        engine = self._binding.engine
+        engine.backward(loss, engine.current.weight / self._divisor, **keywords)
 
-    @contextmanager
-    def dividing_by(self, divisor: int) -> Iterator[None]:
-        """Has `backward` divide the loss, as it did for an earlier `training_step`."""
-        before, self._divisor = self._divisor, divisor
-        try:
-            yield
-        finally:
-            self._divisor = before
+    def dividing_by(self, divisor: int) -> AbstractContextManager[None]:
+        """Have `backward` divide the loss, as it did for an earlier `training_step`."""
+        return replaced(self, _divisor=divisor)
 
     def accumulate(self, *models: nn.Module) -> AbstractContextManager[None]:
         """Nothing: the loop is accumulating already, and keeps `sync_gradients` true to that."""
@@ -135,10 +135,12 @@ class AcceleratorFacade:
 
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         """What is not averaged during backward is averaged before the step."""
-        return self._session.placed().no_sync()
+        return self._placement.placed().no_sync()
 
-    def clip_grad_norm_(self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2) -> Any:
-        """Clips the gradients so far, as those of all processes' rows. Returns their norm."""
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> torch.Tensor:
+        """Clips the gradients so far, as those of all ranks' examples. Returns their norm."""
         weights, scale = self._averaged(parameters)
         return nn.utils.clip_grad_norm_(weights, max_norm * scale, norm_type) / scale
 
@@ -148,69 +150,68 @@ class AcceleratorFacade:
 
     def _averaged(self, parameters: Iterable[torch.Tensor]) -> tuple[list[torch.Tensor], float]:
         """The weights, and the factor that their gradients still carry. A second averaging changes nothing."""
-        parts, weights = self._session.parts, list(parameters)
-        if parts.new_model_parallel:
+        engine, weights = self._binding.engine, list(parameters)
+        if engine.mesh.shards_models:
             raise refuse("Clipping a sharded model's gradients by hand", "Set max_grad_norm instead.")
         if self.gradients_are_final:
             return weights, 1.0
-        average_gradients(weights, parts.groups.data)
-        return weights, parts.loss_scale.scale if parts.loss_scale else 1.0
+        average_gradients(weights, engine.mesh.data)
+        return weights, engine.precision.scale
 
-    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        """The whole weights, on the host. If the model is sharded, every process must call this."""
-        model = self.unwrap_model(model, keep_torch_compile=False)
-        if is_sharded(model):
-            return PlacedModel(self._session.parts, model).whole_state_dict(keep=True)
-        return host_state_dict(model)
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> StateDict:
+        """The full weights, on the host. If the model is sharded, every rank must call this."""
+        return self._binding.engine.as_it_is(self.unwrap_model(model, keep_torch_compile=False)).full_state_dict(
+            keep=True
+        )
 
     @contextmanager
-    def split_between_processes(self, inputs: Sequence[Any], apply_padding: bool = False) -> Iterator[list[Any]]:
-        """This process's consecutive part of a list, padded with its last item if asked."""
-        group = self._session.parts.groups.data
-        longest = -(-len(inputs) // group.size)
-        layout = StepLayout(step_rows=len(inputs), piece_rows=longest or 1, processes=group.size)
-        part = next(iter(layout.pieces(inputs, group.rank)), [])
+    def split_between_processes(self, inputs: Sequence[T], apply_padding: bool = False) -> Iterator[list[T]]:
+        """This rank's consecutive part of a list, padded with its last item if asked."""
+        group = self._binding.data_group
+        longest = math.ceil(len(inputs) / group.size)
+        layout = StepLayout(step_size=len(inputs), micro_batch_size=longest or 1, ranks=group.size)
+        part = next(iter(layout.micro_batches(inputs, group.rank)), [])
         yield part + list(inputs[-1:]) * (longest - len(part)) * apply_padding
 
-    def gather(self, data: Any) -> Any:
-        return map_tensors(self._session.parts.groups.data.all_gather, data)
+    def gather(self, data: Batch) -> Batch:
+        return map_tensors(self._binding.data_group.all_gather, data)
 
-    def gather_for_metrics(self, data: Any, use_gather_object: bool = False) -> Any:
-        parts = self._session.parts
+    def gather_for_metrics(self, data: Batch, use_gather_object: bool = False) -> Batch:
+        current, group = self._binding.engine.current, self._binding.data_group
         if not use_gather_object and all(isinstance(leaf, torch.Tensor) for leaf in leaves(data)):
-            return parts.gather_rows(data)
-        if parts.groups.data.size == 1:
+            return current.gather(data, group)
+        if group.size == 1:
             return data
-        own: list[Any] = [] if parts.share.spare else list(data)
-        return [row for rows in parts.groups.data.all_gather_object(own) for row in rows]
+        own: list[object] = [] if current.is_filler else list(data)
+        return [each for theirs in group.all_gather_object(own) for each in theirs]
 
-    def reduce(self, data: Any, reduction: Reduction = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, data: Batch, reduction: Reduction = "sum", scale: float = 1.0) -> Batch:
         def reduce(tensor: torch.Tensor) -> torch.Tensor:
             copy = tensor.float() if reduction == "mean" and not tensor.is_floating_point() else tensor.clone()
-            reduced = self._session.parts.groups.data.all_reduce(copy, reduction)
+            reduced = self._binding.data_group.all_reduce(copy, reduction)
             return reduced if scale == 1 else reduced * scale
 
         return map_tensors(reduce, data)
 
-    def pad_across_processes(self, data: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+    def pad_across_processes(self, data: Batch, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Batch:
         def pad(tensor: torch.Tensor) -> torch.Tensor:
             if not -tensor.ndim <= dim < tensor.ndim:
                 return tensor
             shape = list(tensor.shape)
-            shape[dim] = max(self._session.parts.groups.data.all_gather_object(shape[dim])) - shape[dim]
+            shape[dim] = max(self._binding.data_group.all_gather_object(shape[dim])) - shape[dim]
             padding = tensor.new_full(shape, pad_index)
             return torch.cat([padding, tensor] if pad_first else [tensor, padding], dim)
 
         return map_tensors(pad, data)
 
-    def print(self, *values: Any, **keywords: Any) -> None:
+    def print(self, *values: object, **keywords: Any) -> None:
         if self.is_local_main_process:
             print(*values, **keywords)
 
-    def clear(self, *objects: Any) -> list[None]:
+    def clear(self, *objects: object) -> list[None]:
         """Called between the trials of a search, so that a finished one's model can be freed."""
-        if self._session.trainer.model is None:
-            self._session.forget_model()
+        if self._trainer.model is None:
+            self._placement.forget()
         return [None] * len(objects)
 
     free_memory = clear

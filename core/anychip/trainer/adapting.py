@@ -11,11 +11,11 @@ import transformers
 from anychip.arguments.foreign import converted
 from anychip.errors import SettingError
 from anychip.plan import Plan
-from anychip.runtime.runtime import Runtime, parts_of
+from anychip.runtime.runtime import Runtime, engine_of
 from anychip.trainer.binding import ORIGINAL, bind, choose_runtime
+from anychip.trainer.compat.devices import tell_accelerate
 from anychip.trainer.trainer import Trainer, checked_runtime, one_of_tokenizer_and
 from anychip.trainer.training_arguments import TrainingArguments
-from anychip.trainer.upstream import tell_accelerate
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def _adapted(cls: type) -> type:
     return _adapted_trainer(cls) if issubclass(cls, transformers.Trainer) else _adapted_arguments(cls)
 
 
-def _subclass(cls: type, bases: tuple[type, ...], **members: Any) -> type:
+def _subclass(cls: type, bases: tuple[type, ...], **members: object) -> type:
     original = vars(cls).get(ORIGINAL, cls)
     namespace = {"__module__": __name__, "__doc__": cls.__doc__, ORIGINAL: original, **members}
     return type(cls.__name__, bases, namespace)
@@ -58,7 +58,7 @@ def _adapted_arguments(cls: type) -> type:
     return dataclasses.dataclass(repr=False)(_subclass(cls, (cls, TrainingArguments), __reduce_ex__=_reduce))
 
 
-def _reduce(args: Any, protocol: int) -> Any:
+def _reduce(args: object, protocol: int) -> object:
     """An adapted class has no importable name, so a pickle names the original and adapts that again."""
     cls = type(args)
     if ORIGINAL in vars(cls) and cls is _adapted(vars(cls)[ORIGINAL]):
@@ -66,7 +66,7 @@ def _reduce(args: Any, protocol: int) -> Any:
     return object.__reduce_ex__(args, protocol)
 
 
-def _blank(original: type) -> Any:
+def _blank(original: type) -> object:
     return object.__new__(_adapted(original))
 
 
@@ -88,14 +88,14 @@ def _adapted_trainer(cls: Any) -> type:
         _prepare_for_their_constructor(self, given.get(place))
         by_place = [given.pop(at) for at in range(len(values))]
         super(adapted, self).__init__(*by_place, **given)
-        self._tells_accelerate = True
-        tell_accelerate(parts_of(self.runtime).processes, self.runtime.device)
+        self._argument_binding.tells_accelerate = True
+        tell_accelerate(engine_of(self.runtime).mesh.processes, self.runtime.device)
 
     adapted: Any = _subclass(cls, (cls, Trainer), __init__=construct)
     return adapted  # type: ignore[no-any-return]
 
 
-def _as_wanted(args: Any, parameter: inspect.Parameter | None) -> Any:
+def _as_wanted(args: object, parameter: inspect.Parameter | None) -> object:
     """TRL would turn our arguments into its own class, which does not know our keywords."""
     named = get_args(parameter.annotation) if parameter else ()
     wanted = next((c for c in named if isinstance(c, type) and issubclass(c, transformers.TrainingArguments)), None)
@@ -104,11 +104,11 @@ def _as_wanted(args: Any, parameter: inspect.Parameter | None) -> Any:
     return converted(args, _adapted(cast(Any, wanted)))
 
 
-def _prepare_for_their_constructor(trainer: Any, args: Any) -> None:
-    """It asks the arguments and accelerate for its rank and device before ours has run."""
+def _prepare_for_their_constructor(trainer: Trainer, args: transformers.TrainingArguments | None) -> None:
+    """Start the runtime, since their constructor asks for its rank and device before ours has run."""
     given = trainer._given_runtime = trainer._given_runtime or getattr(args, "_given_runtime", None)
-    parts = parts_of(choose_runtime(args, given, None, Plan()))
+    engine = engine_of(choose_runtime(args, given, None, Plan()))
     if args is not None:
-        bind(args, parts)
+        bind(args, engine)
     # Told of another device, TRL would spread a model that it loads over all devices, in each process.
-    tell_accelerate(parts.processes, torch.device("cpu"))
+    tell_accelerate(engine.mesh.processes, torch.device("cpu"))

@@ -1,37 +1,96 @@
 """Connects training arguments to a runtime, so that whoever reads them reads the truth."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from accelerate.utils import DistributedType
+from transformers import TrainingArguments
 
 from anychip import discovery
 from anychip.arguments.choices import Choices
+from anychip.arguments.fields import field_notes
 from anychip.arguments.keywords import merge
 from anychip.arguments.reading import argument_choices
-from anychip.arguments.renamed import RECORD
-from anychip.contracts import ArgumentSpec, Processes
+from anychip.arguments.renamed import RECORD, translate
+from anychip.arguments.settings import NAMES, LoopSettings, read_settings, training_values
+from anychip.attributes import replaced
+from anychip.contracts import ArgumentSpec, Collectives, Processes
 from anychip.errors import warn
+from anychip.layout.together import require_agreement
 from anychip.plan import Plan
-from anychip.runtime.parts import Parts
-from anychip.runtime.runtime import Runtime, parts_of, runtime_for
-from anychip.trainer.upstream import bind_device
+from anychip.runtime.engine import Engine
+from anychip.runtime.runtime import Runtime, engine_of, runtime_for
+from anychip.trainer.compat.base_trainer import BaseTrainer
+from anychip.trainer.compat.devices import bind_device, tell_accelerate
 
 #: On a class that `adapt` made, the class that it was made from.
 ORIGINAL = "_anychip_original"
+
+
+class ArgumentBinding:
+    """A Trainer's arguments, the runtime that serves them, and the Trainer's plan."""
+
+    runtime: Runtime
+    plan: Plan
+
+    def __init__(self, args: TrainingArguments, given: Runtime | None, *, passed_tokenizer: bool) -> None:
+        self._given = given
+        self._passed_tokenizer = passed_tokenizer
+        #: Set for another library's Trainer, which may ask accelerate for its rank and device.
+        self.tells_accelerate = False
+        self.read(args)
+
+    @property
+    def engine(self) -> Engine:
+        return engine_of(self.runtime)
+
+    @property
+    def data_group(self) -> Collectives:
+        """The ranks that see different examples."""
+        return self.engine.mesh.data
+
+    def read(self, args: TrainingArguments, *, keep_plan: bool = False) -> None:
+        """Called again for each run, since scripts change their arguments after building the Trainer."""
+        notes, before = self._notes_on(args), getattr(self, "runtime", None)
+        self._args, self.runtime = args, choose_runtime(args, self._given, before, notes)
+        if not keep_plan or self.runtime is not before:
+            self.plan = Plan(extends=self.runtime.plan)
+        for topic, decision in notes.items():
+            self.plan.record(topic, decision.value, decision.reason)
+        bind(args, self.engine)
+        if self.tells_accelerate:
+            tell_accelerate(self.engine.mesh.processes, self.runtime.device)
+        if (world := self.runtime.collectives).size > 1:
+            vars(args).update(world.broadcast_object({n: getattr(args, n) for n in NAMES if hasattr(args, n)}))
+            require_agreement(world, training_values(args))
+
+    def _notes_on(self, args: TrainingArguments) -> Plan:
+        notes = Plan()
+        if self._passed_tokenizer:
+            notes.record("tokenizer", "given", "translated to processing_class")
+        outcomes = translate(args) | field_notes(args, vendor_arguments())
+        if isinstance(state := vars(args).get("distributed_state"), ProcessState) and state.use_distributed:
+            outcomes.pop("average_tokens_across_devices", None)  # Binding turns it off.
+        for name, (value, outcome) in outcomes.items():
+            notes.record(name, value if isinstance(value, str | int | float) else repr(value), outcome)
+        return notes
+
+    def settings(self) -> LoopSettings:
+        return read_settings(self._args, self.engine.choices, self.data_group.size)
 
 
 def vendor_arguments() -> list[ArgumentSpec]:
     return [found.offer for found in discovery.collect("anychip_arguments", ArgumentSpec).offers]
 
 
-def choose_runtime(args: Any, given: Runtime | None, current: Runtime | None, plan: Plan) -> Runtime:
+def choose_runtime(
+    args: TrainingArguments | None, given: Runtime | None, current: Runtime | None, plan: Plan
+) -> Runtime:
     """A given runtime's keywords win, and the arguments fill in those that it left open."""
     wanted = argument_choices(args, vendor_arguments())
-    keywords = parts_of(given).explicit if given else Choices()
+    keywords = engine_of(given).explicit if given else Choices()
     explicit = merge(keywords, wanted)
     for name, choice in wanted.items():
         winner = explicit.get(name) or explicit.get("backend")
@@ -39,15 +98,15 @@ def choose_runtime(args: Any, given: Runtime | None, current: Runtime | None, pl
             outcome = f"{choice.source} asks for {choice.value!r}, but {winner.source} wins with {winner.value!r}"
             plan.record(f"{name} in the arguments", "overruled", outcome)
             warn(f"{outcome[0].upper()}{outcome[1:]}.")
-    return next((r for r in (current, given) if r and _serves(parts_of(r), explicit)), None) or runtime_for(explicit)
+    return next((r for r in (current, given) if r and _serves(engine_of(r), explicit)), None) or runtime_for(explicit)
 
 
-def _serves(parts: Parts, explicit: Choices) -> bool:
+def _serves(engine: Engine, explicit: Choices) -> bool:
     """Whether a runtime already is what these choices would make."""
-    asked = {**vars(parts.request), **{name: choice.value for name, choice in parts.choices.items()}}
-    found = {"backend": parts.backend.name, "device_type": parts.backend.device.type}
+    asked = {**vars(engine.request), **{name: choice.value for name, choice in engine.choices.items()}}
+    found = {"backend": engine.backend.name, "device_type": engine.backend.device.type}
     agrees = all(choice.value in (asked.get(name), found.get(name)) for name, choice in explicit.items())
-    return agrees and parts.explicit.keys() <= explicit.keys()
+    return agrees and engine.explicit.keys() <= explicit.keys()
 
 
 class ProcessState:
@@ -74,39 +133,41 @@ class ProcessState:
         if goes_first:
             self.wait_for_everyone()
 
-    def main_process_first(self) -> Any:
+    def main_process_first(self) -> AbstractContextManager[None]:
         return self._first(self.is_main_process)
 
-    def local_main_process_first(self) -> Any:
+    def local_main_process_first(self) -> AbstractContextManager[None]:
         return self._first(self.is_local_main_process)
 
     def __deepcopy__(self, copies: object) -> "ProcessState":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A pickle of the arguments keeps the facts, and loads without anychip.
         return SimpleNamespace, (), {name: value for name, value in vars(self).items() if not callable(value)}
 
 
-def bind(args: Any, parts: Parts) -> None:
-    bind_device(args, parts.backend.device)
-    args.distributed_state = ProcessState(parts.processes, parts.backend.device, parts.groups.world.barrier)
-    if parts.processes.size > 1:
-        args.local_rank = parts.processes.local_rank
-        # Each piece's loss is its own mean, weighted afterwards; the stock correction would count twice.
+def bind(args: TrainingArguments, engine: Engine) -> None:
+    processes = engine.mesh.processes
+    bind_device(args, engine.backend.device)
+    args.distributed_state = ProcessState(processes, engine.backend.device, engine.mesh.world.barrier)
+    if processes.size > 1:
+        args.local_rank = processes.local_rank
+        # Each micro-batch's loss is its own mean, weighted afterwards; the stock correction would count twice.
         args.average_tokens_across_devices = False
 
 
 class _Unsaved(str):
     """A secret that can be used, and is `None` in a pickle."""
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         return type(None), ()
 
 
-def portable_copy(args: Any) -> Any:
-    """The arguments as they are pickled beside a model: without anychip's classes, and without tokens."""
-    plain: Any = object.__new__(next(cls for cls in type(args).__mro__ if not cls.__module__.startswith("anychip.")))
+def saving_arguments(trainer: BaseTrainer) -> AbstractContextManager[None]:
+    """A context in which the stock Trainer pickles its arguments without anychip's classes, and without tokens."""
+    args = trainer.args
+    plain: object = object.__new__(next(cls for cls in type(args).__mro__ if not cls.__module__.startswith("anychip.")))
     vars(plain).update(vars(args), hub_token=args.hub_token and _Unsaved(args.hub_token), push_to_hub_token=None)
     vars(plain).pop(RECORD, None)
-    return plain
+    return replaced(trainer, args=plain)

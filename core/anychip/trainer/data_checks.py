@@ -8,8 +8,9 @@ import numpy as np
 import torch
 import transformers
 
-from anychip.batching import chunks, is_stored, length
-from anychip.checks.weighting import IGNORED
+from anychip.batching.step_layout import StepLayout, chunks
+from anychip.batching.steps import Collate, Example, is_stored, length
+from anychip.batching.tensors import IGNORED, Batch
 from anychip.errors import DataError
 
 _CLASSIFIERS = tuple(f"For{kind}Classification" for kind in ("Sequence", "Token", "Image", "Audio", "Video"))
@@ -19,20 +20,29 @@ _PASS_LABELS_ON = (
     transformers.DataCollatorForTokenClassification,
     transformers.DataCollatorForSeq2Seq,
 )
-_ROWS_AT_ONCE = 256
+_EXAMPLES_AT_ONCE = 256
 
 
-def require_rows(dataset: Any, which: str) -> None:
+def require_examples(dataset: object, which: str) -> None:
     if isinstance(dataset, dict):
         for name, each in dataset.items():
-            require_rows(each, f"{which} {name!r}")
-    # A stream may be one process's part, so only reading it tells.
+            require_examples(each, f"{which} {name!r}")
+    # A stream may be one rank's part, so only reading it tells.
     if length(dataset) == 0 and not isinstance(dataset, torch.utils.data.IterableDataset):
         raise empty(which)
 
 
 def empty(which: str) -> DataError:
     return DataError(f"The {which} is empty. Check the files, filters and splits that it came from.")
+
+
+def no_steps(layout: StepLayout) -> DataError:
+    if not layout.drop_last:
+        return empty("training set")
+    return DataError(
+        f"The training set has fewer examples than one step of {layout.step_size}, and dataloader_drop_last "
+        "drops them. Turn that off, or use a smaller batch."
+    )
 
 
 def nothing_labelled() -> DataError:
@@ -45,13 +55,13 @@ def nothing_labelled() -> DataError:
 @dataclass(frozen=True)
 class LabelCheck:
     columns: tuple[str, ...]
-    #: The number of classes, where the model's own loss takes one class for each row or token.
+    #: The number of classes, where the model's own loss takes one class for each example or token.
     classes: int | None
-    #: Whether a row has one label. Several floats for a row are a multi-label target.
-    per_row: bool
+    #: Whether an example has one label. Several floats for an example are a multi-label target.
+    per_example: bool
 
     @classmethod
-    def for_model(cls, model: Any, label_names: Sequence[str], stock_loss: bool) -> "LabelCheck":
+    def for_model(cls, model: torch.nn.Module, label_names: Sequence[str], stock_loss: bool) -> "LabelCheck":
         config = getattr(model, "config", None)
         name = type(model).__name__
         classes = getattr(config, "num_labels", 1)
@@ -60,18 +70,20 @@ class LabelCheck:
         columns = tuple(dict.fromkeys(("label", "label_ids", "labels", *label_names)))
         return cls(columns, classes if classifies else None, not name.endswith("ForTokenClassification"))
 
-    def check(self, column: str, labels: Any) -> bool:
-        """Check the labels of some rows. Returns whether any of them counts."""
+    def check(self, column: str, labels: Batch) -> bool:
+        """Check the labels of some examples. Returns whether any of them counts."""
         if self.classes and isinstance(labels, list) and all(type(n) is int and 0 <= n < self.classes for n in labels):
             return True
         if isinstance(labels, torch.Tensor):
             values, several = labels.flatten(), labels.ndim > 1 and labels.shape[1] > 1
         else:
-            rows = [row.tolist() if hasattr(row, "tolist") else row for row in labels]
-            flat = [value for row in rows for value in (row if isinstance(row, list) else [row])]
+            examples = [example.tolist() if hasattr(example, "tolist") else example for example in labels]
+            flat = [value for example in examples for value in (example if isinstance(example, list) else [example])]
             for value in flat:
                 if value is None:
-                    raise DataError(f"The column {column!r} has a row without a value. Label it, or filter it out.")
+                    raise DataError(
+                        f"The column {column!r} has an example without a value. Label it, or filter it out."
+                    )
                 if isinstance(value, str):
                     raise DataError(
                         f"The column {column!r} holds the text {value!r}, where the model needs a number. Number "
@@ -80,7 +92,7 @@ class LabelCheck:
             numbers = [value for value in flat if isinstance(value, int | float)]
             values, several = torch.from_numpy(np.array(numbers)), len(flat) > len(labels)
         counted = values[values != IGNORED]
-        if self.classes is not None and len(counted) and not (several and self.per_row):
+        if self.classes is not None and len(counted) and not (several and self.per_example):
             self._check_classes(column, counted, self.classes)
         return len(counted) > 0 or len(values) == 0
 
@@ -98,38 +110,38 @@ class LabelCheck:
                 f"0 to {classes - 1}. Number the labels from 0, or load the model with a larger num_labels."
             )
 
-    def check_rows(self, rows: Sequence[Any]) -> None:
-        for column, labels in self._columns_of(rows):
+    def check_examples(self, examples: Sequence[Example]) -> None:
+        for column, labels in self._columns_of(examples):
             self.check(column, labels)
 
-    def check_set(self, dataset: Any, collator: Any) -> bool:
-        """Checks every row's labels, where that loads and transforms nothing. False if all are ignored."""
+    def check_set(self, dataset: object, collator: object) -> bool:
+        """Checks every example's labels, where that loads and transforms nothing. False if all are ignored."""
         if not passes_labels_on(collator):
             return True
         labelled = None
         for column, labels in self._cheap_columns(dataset):
             labelled = self.check(column, labels) or bool(labelled)
             if labelled and self.classes is None:
-                break  # No later row of a long text set could fail.
+                break  # No later example of a long text set could fail.
         return labelled is not False
 
-    def _columns_of(self, rows: Sequence[Any]) -> Iterator[tuple[str, list[Any]]]:
+    def _columns_of(self, examples: Sequence[Example]) -> Iterator[tuple[str, list[object]]]:
         for column in self.columns:
-            if isinstance(rows[0], Mapping) and any(row.get(column) is not None for row in rows):
-                yield column, [row.get(column) for row in rows]
+            if isinstance(examples[0], Mapping) and any(example.get(column) is not None for example in examples):
+                yield column, [example.get(column) for example in examples]
 
-    def _cheap_columns(self, dataset: Any) -> Iterator[tuple[str, list[Any]]]:
-        """Those of a list, or of a `datasets.Dataset` without a transform, some rows at a time."""
+    def _cheap_columns(self, dataset: Any) -> Iterator[tuple[str, list[object]]]:
+        """Those of a list, or of a `datasets.Dataset` without a transform, some examples at a time."""
         if isinstance(dataset, list):
-            for rows in chunks(dataset, _ROWS_AT_ONCE):
-                yield from self._columns_of(rows)
+            for examples in chunks(dataset, _EXAMPLES_AT_ONCE):
+                yield from self._columns_of(examples)
         elif hasattr(dataset, "select_columns") and is_stored(dataset):
             columns = [column for column in self.columns if column in dataset.column_names]
-            for table in dataset.select_columns(columns).with_format(None).iter(_ROWS_AT_ONCE) if columns else ():
+            for table in dataset.select_columns(columns).with_format(None).iter(_EXAMPLES_AT_ONCE) if columns else ():
                 yield from table.items()
 
 
-def passes_labels_on(collator: Any) -> bool:
+def passes_labels_on(collator: object) -> bool:
     """Any other collator may make its own labels."""
     collator = getattr(collator, "data_collator", collator)  # Inside the wrapper that drops unused columns.
     return collator is transformers.default_data_collator or type(collator) in _PASS_LABELS_ON
@@ -137,14 +149,14 @@ def passes_labels_on(collator: Any) -> bool:
 
 @dataclass(frozen=True)
 class CheckedCollator:
-    collate: Any
+    collate: Collate
     labels: LabelCheck
 
-    def __call__(self, rows: Any) -> Any:
-        checks_rows = passes_labels_on(self.collate)
-        if checks_rows:
-            self.labels.check_rows(rows if self.labels.classes else rows[:1])
-        batch = self.collate(rows)
-        if self.labels.classes and not checks_rows and isinstance(batch, Mapping) and "labels" in batch:
+    def __call__(self, examples: list[Example]) -> Batch:
+        checks_examples = passes_labels_on(self.collate)
+        if checks_examples:
+            self.labels.check_examples(examples if self.labels.classes else examples[:1])
+        batch = self.collate(examples)
+        if self.labels.classes and not checks_examples and isinstance(batch, Mapping) and "labels" in batch:
             self.labels.check("labels", batch["labels"])
         return batch

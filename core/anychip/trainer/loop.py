@@ -3,230 +3,190 @@
 import copy
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from tqdm.auto import tqdm
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from anychip.batching import Step
+from anychip.attributes import replaced
+from anychip.batching.cursor import DataCursor, Position
+from anychip.batching.prepared_loader import PreparedLoader
+from anychip.batching.steps import Step
+from anychip.checkpoints.reader import open_checkpoint
 from anychip.errors import warn
-from anychip.plan import Plan
-from anychip.randomness import RngState, rng_state, set_rng_state
-from anychip.runtime.storage import open_checkpoint
-from anychip.trainer import changes, resuming, setup
-from anychip.trainer.checkpointing import Checkpoints
-from anychip.trainer.data_checks import nothing_labelled
-from anychip.trainer.run_record import Position, Run
-from anychip.trainer.session import Session
-from anychip.trainer.stepping import Stepper
-from anychip.trainer.stopping import EvaluationCutShortError
-from anychip.trainer.tally import Tally
+from anychip.randomness import rng_state, set_rng_state
+from anychip.runtime.step.signals import StopSignals
+from anychip.trainer.binding import ArgumentBinding
+from anychip.trainer.checkpointing import TrainerCheckpoints
+from anychip.trainer.compat.base_trainer import BaseTrainer, notify
+from anychip.trainer.compat.private_calls import Metrics, PrivateCalls, Trial
+from anychip.trainer.data_checks import no_steps, nothing_labelled
+from anychip.trainer.evaluation import EvaluationCutShort
+from anychip.trainer.reporting import PlanPrinter, report_plan
+from anychip.trainer.resuming import had_stopped_early
+from anychip.trainer.run_record import RunRecord
+from anychip.trainer.trainer_step import TrainerStep
+from anychip.trainer.training_log import TrainingLog
 
 _CONTROL_FLAGS = ("should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log")
 
 
+@dataclass(frozen=True)
+class Duration:
+    max_steps: int
+    epochs: int
+    #: For a stream of unknown length, the full run.
+    steps_per_epoch: int
+    #: Whether the steps alone end the run, since earlier epochs were of another length.
+    by_steps: bool = False
+
+    def is_over(self, steps: int, epochs: int) -> bool:
+        return steps >= self.max_steps or (epochs >= self.epochs and not self.by_steps)
+
+
+@dataclass(kw_only=True)
 class TrainingLoop:
-    def __init__(
-        self, session: Session, resume_from: Any, trial: Any, ignore_keys: list[str] | None, cleanup: ExitStack
-    ) -> None:
-        self._session, self._trainer, self._settings = session, session.trainer, session.settings()
-        self._trial, self._ignore_keys = trial, ignore_keys
-        self._checkpoints = Checkpoints(session, trial, cleanup)
-        resume_from = session.parts.groups.world.broadcast_object(resume_from)
-        if self._settings.saves and session.parts.backend.capabilities.real_results:
-            self._checkpoints.take_folder()
-        resume = resuming.find_resume(session, resume_from, self._checkpoints.run_folder)
-        self._resumed = resume is not None
+    trainer: BaseTrainer
+    binding: ArgumentBinding
+    loader: PreparedLoader
+    cursor: DataCursor
+    step: TrainerStep
+    log: TrainingLog
+    checkpoints: TrainerCheckpoints
+    record: RunRecord
+    duration: Duration
+    resumed: bool
+    trial: Trial
+    ignore_keys: list[str] | None
+    #: Set while the loop's own evaluation runs. One that a callback starts could not be started again.
+    evaluation_stops_for: StopSignals | None = None
+
+    def __post_init__(self) -> None:
+        engine, self._settings = self.binding.engine, self.binding.settings()
+        self._backend, self._mesh, self._private = engine.backend, engine.mesh, PrivateCalls(self.trainer)
+        self._has_results, self._is_first_rank = engine.backend.capabilities.real_results, engine.mesh.world.rank == 0
+        self._signals = StopSignals(engine.mesh.world)
+        self._printer = PlanPrinter(self.binding.plan, quiet=self._settings.quiet or not self._is_first_rank)
+        self._saw_labels = self.resumed
         self._written: tuple[int, Position] | None = None
-        self._run = run = resume.run if resume else Run()
-        session.resumed_step_rows, session.rows_that_fit = run.step_rows, run.rows_that_fit
-        session.private.begin_training()
-        cleanup.callback(session.stop_workers)
-        self._loader, self._steps = setup.open_data(session)
-        changes.settle_settings(session, run)
-        if not changes.settle_data(session, run, self._loader):
-            setup.check_labels(session, self._loader)
-        run.step_rows = self._steps.layout.step_rows
-        self._duration = setup.plan_duration(session, self._steps, run.set_was_replaced)
-        with changes.learning_rate_in_force(session, run):
-            self._updater = setup.create_updater(session, self._duration)
-        self._trainer.state = setup.fresh_state(session)
-        self._saved_rng = resuming.restore(session, resume, self._updater) if resume else None
-        #: The host's generators before the epoch's order was drawn, and before the next step was loaded.
-        self._data_rng = {name: (self._saved_rng or {}).get(name) for name in ("epoch_start", "before_read_ahead")}
-        self._position = run.position = self._starting_position()
-        for _ in range(self._trainer.state.global_step if run.weights_only else 0):
-            self._advance_schedule()
-        self._stepper = Stepper(session, self._updater, self._steps.layout, run, cleanup)
-        cleanup.enter_context(session.running())
-        self._tally = Tally(session, run.tally, self._trainer.state.global_step if resume else None)
-        setup.announce(session, self._loader, self._duration, trial)
-        self._checkpoints.begin(run, resume)
-        self._shown = Plan()
-        self._show_plan()
-        cleanup.enter_context(session.stop.listening())
 
-    def _show_plan(self) -> None:
-        """The decisions that have not been shown yet."""
-        news = Plan()
-        for topic, made in self._session.plan.items():
-            if self._shown.get(topic) != made:
-                news.record(topic, made.value, made.reason)
-                self._shown.record(topic, made.value, made.reason)
-        if news and not self._settings.quiet and self._session.parts.processes.rank == 0:
-            tqdm.write(str(news), file=sys.stderr)
-
-    def _starting_position(self) -> Position:
-        position = self._run.position
-        if position is None:
-            epoch, steps = divmod(self._trainer.state.global_step, self._duration.steps_per_epoch)
-            position = Position(epoch, steps, steps * self._steps.layout.step_rows)
-        return Position(position.epoch) if self._settings.ignore_data_skip else position
-
-    def run(self) -> TrainOutput:
-        trainer, private = self._trainer, self._session.private
-        self._started = time.time()
-        self._session.notify("on_train_begin")
+    def run(self, until: ExitStack) -> TrainOutput:
+        trainer, self._started = self.trainer, time.time()
+        self._printer.show_news()
+        until.enter_context(self._signals.listening())
+        notify(trainer, "on_train_begin")
         trainer.model.train()
-        if self._settings.eval_on_start and not self._resumed:
-            self._evaluate_on_start()
-        if self._resumed and resuming.had_stopped_early(trainer):
+        if self._settings.eval_on_start and not self.resumed and self._evaluate(skip_scheduler=True) is None:
+            self._signals.exit()  # Nothing new is there to save.
+        if self.resumed and had_stopped_early(trainer):
             warn("The checkpoint is of a run that stopped early, so no step is taken.")
             trainer.control.should_training_stop = True
-        if self._run.pending:
+        if self.record.pending:
             self._serve_pending()
-        while self._has_more_to_do():
-            self._epoch()
+        while not self._is_over():
+            self._epoch(until)
+        return self._finish()
 
+    def _is_over(self) -> bool:
+        trainer, position = self.trainer, self.cursor.position
+        return trainer.control.should_training_stop or self.duration.is_over(trainer.state.global_step, position.epoch)
+
+    def _finish(self) -> TrainOutput:
+        trainer, log = self.trainer, self.log
         trainer.store_flos()
-        self._tally.finish()
-        metrics = speed_metrics("train", self._started, num_samples=self._tally.rows, num_steps=self._tally.steps)
-        metrics.update(total_flos=trainer.state.total_flos, train_loss=self._tally.mean_loss, **self._tally.counts())
-        private.add_memory_metrics(metrics)
+        log.finish()
+        metrics = speed_metrics("train", self._started, num_samples=log.examples, num_steps=log.steps)
+        metrics.update(total_flos=trainer.state.total_flos, train_loss=log.mean_loss, **log.counts())
+        self._private.add_memory_metrics(metrics)
         trainer.log(metrics)
-        if self._settings.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
-            best = Path(trainer.state.best_model_checkpoint)
-            private.load_best_model(open_checkpoint(self._session.parts, best, only_weights=True).folder)
-        self._session.notify("on_train_end")
-        private.finish_pushing()
-        return TrainOutput(trainer.state.global_step, self._tally.mean_loss, metrics)
-
-    def _evaluate_on_start(self) -> None:
-        try:
-            with self._session.stop.cutting_evaluation():
-                self._session.private.evaluate(self._trial, self._ignore_keys, skip_scheduler=True)
-        except EvaluationCutShortError:
-            raise self._session.stop.ending() from None  # Nothing new is there to save.
+        if self._settings.load_best_model_at_end and (best := trainer.state.best_model_checkpoint) is not None:
+            self._private.load_best_model(open_checkpoint(Path(best), self._mesh, only_weights=True).folder)
+        notify(trainer, "on_train_end")
+        self._private.finish_pushing()
+        return TrainOutput(trainer.state.global_step, log.mean_loss, metrics)
 
     def _serve_pending(self) -> None:
         """Do what the run was about to do when it was stopped."""
-        vars(self._trainer.control).update(dict.fromkeys(self._run.pending, True))
-        self._run.pending, saved, backend = [], self._saved_rng or {}, self._session.parts.backend
-        if saved:
-            self._set_rng(saved)
+        vars(self.trainer.control).update(dict.fromkeys(self.record.pending, True))
+        self.record.pending = []
+        self.cursor.restore_generators()
         self._log_evaluate_save()
-        saved.update(rng_state(backend))
+        if self.cursor.resumed:
+            self.cursor.resumed.update(rng_state(self._backend))
 
-    def _rng(self) -> RngState:
-        return {**rng_state(), "own": self._steps.own_state()}
-
-    def _set_rng(self, state: RngState) -> None:
-        set_rng_state(state, self._session.parts.backend)
-        self._steps.set_own_state(state.get("own", {}))
-
-    def _has_more_to_do(self) -> bool:
-        trainer = self._trainer
-        steps_left = trainer.state.global_step < self._duration.max_steps
-        epochs_left = self._position.epoch < self._duration.epoch_limit
-        return steps_left and epochs_left and not trainer.control.should_training_stop
-
-    def _epoch(self) -> None:
-        saved, self._saved_rng = self._saved_rng, None
-        if saved and not self._position.rows:
-            self._set_rng(saved)
-        self._session.notify("on_epoch_begin")
-        steps, upcoming = self._begin_reading(saved if self._position.rows else None)
-        if upcoming is None and not self._position.rows:
-            self._stop_for_lack_of_rows()
-        control = self._trainer.control
-        while upcoming is not None and not (control.should_epoch_stop or control.should_training_stop):
-            # One step is read ahead, as in the stock Trainer, whose random draws come in this order.
-            self._stop_if_asked()
-            self._data_rng["before_read_ahead"] = self._rng()
-            step, upcoming = upcoming, next(steps, None)
-            self._step(self._loader.in_step(step), ends_epoch=upcoming is None)
-            control = self._trainer.control
-        if upcoming is None or control.should_epoch_stop:
-            self._position = self._run.position = Position(self._position.epoch + 1)
-        self._session.notify("on_epoch_end")
+    def _epoch(self, until: ExitStack) -> None:
+        trainer, cursor = self.trainer, self.cursor
+        if not cursor.position.rows:
+            cursor.restore_generators()
+        notify(trainer, "on_epoch_begin")
+        # One step is read ahead, as in the stock Trainer, whose random draws come in this order.
+        cursor.open_epoch(read_ahead=True)
+        if (note := cursor.source.note()) is not None:
+            self.binding.plan.record("training data", *note)
+        if cursor.upcoming is None and not cursor.position.rows:
+            self._stop_for_lack_of_data()
+        while (step := cursor.upcoming) and not (
+            trainer.control.should_epoch_stop or trainer.control.should_training_stop
+        ):
+            self._stop_if_signalled()
+            cursor.read_ahead()
+            step = self.loader.synchronized(step)
+            if not self.step.is_set_up:
+                self.step.set_up(step, cursor.source.layout, until)
+                self._printer.show_news()
+            self._take(step)
+            self._log_evaluate_save()
+        if cursor.upcoming is None or trainer.control.should_epoch_stop:
+            cursor.end_epoch()
+        notify(trainer, "on_epoch_end")
         self._log_evaluate_save()
-        self._stop_if_asked()
+        self._stop_if_signalled()
 
-    def _begin_reading(self, saved: RngState | None) -> tuple[Iterator[Step], Step | None]:
-        """The epoch's remaining steps. In a resumed one, each random draw is made from the state it first had."""
-        if saved and saved.get("epoch_start"):
-            self._set_rng(saved["epoch_start"])
-        self._data_rng["epoch_start"] = self._rng()
-        steps = self._steps.epoch(self._position.epoch, self._position.rows)
-        if saved and saved.get("before_read_ahead"):
-            self._set_rng(saved["before_read_ahead"])
-        self._data_rng["before_read_ahead"] = self._rng()
-        first = next(steps, None)
-        if saved:
-            self._set_rng(saved)
-        if (note := self._steps.note()) is not None:
-            self._session.plan.record("training data", *note)
-        return steps, first
-
-    def _stop_for_lack_of_rows(self) -> None:
-        state = self._trainer.state
+    def _stop_for_lack_of_data(self) -> None:
+        state = self.trainer.state
         if state.global_step == 0:
-            raise setup.no_steps(self._steps)
+            raise no_steps(self.cursor.source.layout)
         warn(
-            f"The training data gave no rows when it was read again, so training stops at step {state.global_step} "
-            f"of {state.max_steps}. For more epochs, make its __iter__ start afresh."
+            f"The training data gave no examples when it was read again, so training stops at step "
+            f"{state.global_step} of {state.max_steps}. For more epochs, make its __iter__ start afresh."
         )
-        self._trainer.control.should_training_stop = True
+        self.trainer.control.should_training_stop = True
 
-    def _step(self, step: Step, ends_epoch: bool) -> None:
-        state, position = self._trainer.state, self._position
-        self._session.notify("on_step_begin")
-        verdict = self._stepper.run(step)
-        if not self._tally.steps:  # The first step has made decisions of its own.
-            self._show_plan()
-        self._tally.add(step, verdict, self._stepper.was_split)
-        if not (self._tally.saw_labels or self._resumed) and (ends_epoch or state.global_step + 1 == state.max_steps):
+    def _take(self, step: Step) -> None:
+        trainer, cursor = self.trainer, self.cursor
+        notify(trainer, "on_step_begin")
+        verdict, state = self.step.run(step), trainer.state
+        self.log.add(step, self.step.was_split)
+        self._saw_labels = self._saw_labels or verdict is not None
+        if not self._saw_labels and (cursor.upcoming is None or state.global_step + 1 == state.max_steps):
             raise nothing_labelled()
         if verdict is None or verdict.goes_ahead:
-            self._advance_schedule()
-        position.steps += 1
-        position.rows += step.rows
+            advance_schedule(trainer)
+        cursor.advance(step)
         state.global_step += 1
-        state.epoch = position.epoch + position.steps / self._duration.steps_per_epoch
-        self._session.notify("on_step_end")
-        self._log_evaluate_save()
-
-    def _advance_schedule(self) -> None:
-        scheduler = self._trainer.lr_scheduler
-        # These follow a metric, and move at evaluations.
-        if not isinstance(scheduler, ReduceLROnPlateau) and type(scheduler).__name__ != "GreedyLR":
-            scheduler.step()
+        state.epoch = cursor.position.epoch + cursor.position.steps / self.duration.steps_per_epoch
+        notify(trainer, "on_step_end")
+        if self.log.steps == 1 and self._is_first_rank and self._has_results:
+            self._printer.show_news()
+            report_plan(self.binding.plan, trainer.callback_handler.callbacks, state.global_step)
 
     def _log_evaluate_save(self) -> None:
-        trainer, private = self._trainer, self._session.private
+        trainer = self.trainer
         self._agree_on_control()
-        if not self._session.parts.backend.capabilities.real_results:
+        if not self._has_results:
             self._only_compile()
-        if trainer.control.should_log and self._tally.has_news:
+        if trainer.control.should_log and self.log.has_news:
             trainer.store_flos()
-            trainer.log(self._tally.take_logs(), self._started)
+            trainer.log(self.log.take_logs(), self._started)
             self._agree_on_control()
         if trainer.control.should_evaluate:
-            is_best = private.is_new_best(self._evaluate(), self._trial)
+            if (metrics := self._evaluate()) is None:
+                trainer.control.should_evaluate = True
+                self._save_and_exit()
+            is_best = self._private.is_new_best(metrics, self.trial)
             if self._settings.save_only_best:
                 trainer.control.should_save = is_best
                 if is_best:  # transformers 4.57 forgets this one.
@@ -236,55 +196,65 @@ class TrainingLoop:
             self._save()
             self._agree_on_control()
 
-    def _evaluate(self) -> Any:
-        before = rng_state(self._session.parts.backend)
+    def _evaluate(self, skip_scheduler: bool = False) -> Metrics | None:
+        """Gives `None` if a signal has cut the evaluation short, and then leaves the generators as they were."""
+        before = rng_state(self._backend)
         try:
-            with self._session.stop.cutting_evaluation():
-                return self._session.private.evaluate(self._trial, self._ignore_keys)
-        except EvaluationCutShortError:
-            set_rng_state(before, self._session.parts.backend)
-        self._trainer.control.should_evaluate = True
-        raise self._save_to_stop()
+            with replaced(self, evaluation_stops_for=self._signals):
+                return self._private.evaluate(self.trial, self.ignore_keys, skip_scheduler=skip_scheduler) or {}
+        except EvaluationCutShort:
+            set_rng_state(before, self._backend)
+            return None
 
     def _save(self) -> None:
-        self._session.private.save_checkpoint(self._trial)
-        self._checkpoints.announce()
+        self._private.save_checkpoint(self.trial)
+        self.checkpoints.announce()
 
-    def _stop_if_asked(self) -> None:
-        if self._session.stop.agreed:
-            raise self._save_to_stop()
+    def _stop_if_signalled(self) -> None:
+        if self._signals.agreed:
+            self._save_and_exit()
 
-    def _save_to_stop(self) -> SystemExit:
-        state, control, parts = self._trainer.state, self._trainer.control, self._session.parts
+    def _save_and_exit(self) -> NoReturn:
+        state, control, record = self.trainer.state, self.trainer.control, self.record
         flags = ("should_evaluate", "should_save", *["should_training_stop"] * (state.global_step < state.max_steps))
-        self._run.pending = [name for name in flags if getattr(control, name)]
-        if parts.backend.capabilities.real_results:
-            if self._run.pending or self._run.weights_only or self._written != (state.global_step, self._position):
-                self._save()
-            if parts.processes.rank == 0:
-                print(
-                    f"anychip: stopped at step {state.global_step}, and saved {self._checkpoints.last}. To go on, run "
-                    "again with resume_from_checkpoint='auto', or the flag --resume-from-checkpoint auto.",
-                    file=sys.stderr,
-                )
-            parts.groups.world.barrier()  # The launcher ends the others when the first one exits.
-        return self._session.stop.ending()
+        record.pending = [name for name in flags if getattr(control, name)]
+        is_saved = not (record.pending or record.weights_only) and self._written == self._place()
+        if self._has_results and not is_saved:
+            self._save()
+        if self._has_results and self._is_first_rank:
+            print(
+                f"anychip: stopped at step {state.global_step}, and saved {self.checkpoints.last}. To go on, run "
+                "again with resume_from_checkpoint='auto', or the flag --resume-from-checkpoint auto.",
+                file=sys.stderr,
+            )
+        self._signals.exit()
+
+    def _place(self) -> tuple[int, Position]:
+        return self.trainer.state.global_step, copy.copy(self.cursor.position)
 
     def _only_compile(self) -> None:
-        """Evaluation has graphs of its own. Its results must not reach a schedule, a search or a checkpoint."""
-        if self._trainer.control.should_evaluate:
-            self._trainer.evaluate(ignore_keys=self._ignore_keys)
-        vars(self._trainer.control).update(should_log=False, should_evaluate=False, should_save=False)
+        """Compile the evaluation's own graphs. Its results must not reach a schedule, a search or a checkpoint."""
+        if self.trainer.control.should_evaluate:
+            self.trainer.evaluate(ignore_keys=self.ignore_keys)
+        vars(self.trainer.control).update(should_log=False, should_evaluate=False, should_save=False)
 
     def _agree_on_control(self) -> None:
-        """A callback may ask in one process only, and the others would wait for it for ever."""
-        control, stop = self._trainer.control, self._session.stop
-        flags = [bool(getattr(control, name)) for name in _CONTROL_FLAGS]
-        asked = self._session.parts.groups.world.sum_numbers([*flags, *stop.votes()])
-        vars(control).update(zip(_CONTROL_FLAGS, map(bool, asked), strict=False))
-        stop.count(asked[len(flags) :])
+        """A callback may ask on one rank only, and the others would wait for it for ever."""
+        control = self.trainer.control
+        asked = self._signals.vote([bool(getattr(control, name)) for name in _CONTROL_FLAGS])
+        vars(control).update(zip(_CONTROL_FLAGS, asked, strict=True))
 
     def write_checkpoint(self) -> None:
-        self._run.tally = self._tally.to_save()
-        self._checkpoints.write(self._run, self._updater, {**self._data_rng, "own": self._steps.own_state()})
-        self._written = (self._trainer.state.global_step, copy.copy(self._position))
+        self.log.watch.catch_up()
+        self.record.position = self.cursor.position
+        # A run that is stopped saves in order to go on.
+        self.record.weights_only = self._settings.save_only_model and not self._signals.agreed
+        self.checkpoints.write()
+        self._written = self._place()
+
+
+def advance_schedule(trainer: BaseTrainer) -> None:
+    scheduler = trainer.lr_scheduler
+    # These follow a metric, and move at evaluations.
+    if not isinstance(scheduler, ReduceLROnPlateau) and type(scheduler).__name__ != "GreedyLR":
+        scheduler.step()

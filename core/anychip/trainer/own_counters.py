@@ -1,9 +1,8 @@
-"""Keeps the trials of a loss out of the figures that a subclass gathers in `compute_loss`, as TRL's trainers do."""
+"""Keeps the probes of a loss out of the figures that a subclass gathers in `compute_loss`, as TRL's trainers do."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ _DEEPEST = 3
 
 
 @contextmanager
-def restoring_counters(trainer: Any, but: Collection[str]) -> Iterator[None]:
+def restoring_counters(trainer: object, but: Collection[str]) -> Iterator[None]:
     """Afterwards its numbers, lists and dictionaries are as before, apart from the attributes named in `but`."""
     own = {name: value for name, value in vars(trainer).items() if name not in but}
     counters = {name: value for name, value in own.items() if isinstance(value, int | float | torch.Tensor)}
@@ -24,7 +23,7 @@ def restoring_counters(trainer: Any, but: Collection[str]) -> Iterator[None]:
             step()
 
 
-def _undoing(value: Any, depth: int) -> Iterator[Callable[[], object]]:
+def _undoing(value: object, depth: int) -> Iterator[Callable[[], object]]:
     """In place, since a callback may hold the same container."""
     if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.requires_grad:
         number = value.clone()

@@ -1,11 +1,13 @@
-"""Gives the plan to the trackers that the stock callbacks report metrics to."""
+"""Shows a run's plan on the terminal, and gives it to the trackers that the stock callbacks report metrics to."""
 
 import re
+import sys
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from tqdm.auto import tqdm
+from transformers import TrainerCallback
 from transformers.integrations import MLflowCallback, TensorBoardCallback  # type: ignore[attr-defined]
 
 from anychip.plan import Plan
@@ -14,15 +16,31 @@ from anychip.plan import Plan
 _LONGEST_TAG = 5000
 
 
-def direct_tensorboard(callbacks: Iterable[Any], folder: str | None) -> None:
-    """transformers 5 has no `logging_dir`."""
+class PlanPrinter:
+    def __init__(self, plan: Plan, quiet: bool) -> None:
+        self._plan, self._quiet = plan, quiet
+        self._shown = Plan()
+
+    def show_news(self) -> None:
+        """Print the decisions that have not been shown yet."""
+        news = Plan()
+        for topic, made in self._plan.items():
+            if self._shown.get(topic) != made:
+                news.record(topic, made.value, made.reason)
+                self._shown.record(topic, made.value, made.reason)
+        if news and not self._quiet:
+            tqdm.write(str(news), file=sys.stderr)
+
+
+def direct_tensorboard(callbacks: Iterable[TrainerCallback], folder: str | None) -> None:
+    """Have TensorBoard write to `logging_dir`, which transformers 5 no longer has."""
     for callback in callbacks:
         if isinstance(callback, TensorBoardCallback) and folder:
             callback.logging_dir = str(Path(folder).expanduser())
 
 
-def report_plan(plan: Plan, callbacks: Iterable[Any], step: int) -> None:
-    """Called in one process, once in each run."""
+def report_plan(plan: Plan, callbacks: Iterable[TrainerCallback], step: int) -> None:
+    """Called on one rank, once in each run."""
     for callback in callbacks:
         if isinstance(callback, TensorBoardCallback) and callback.tb_writer is not None:
             # Indented, Markdown shows it as it is.
@@ -32,7 +50,7 @@ def report_plan(plan: Plan, callbacks: Iterable[Any], step: int) -> None:
 
 
 def _tag_run(plan: Plan) -> None:
-    """Tags, since a parameter cannot change when the run is resumed on other hardware."""
+    """Use tags, since a parameter cannot change when the run is resumed on other hardware."""
     import mlflow
 
     tags = {"anychip." + re.sub(r"[^\w.-]+", "_", topic): str(made.value) for topic, made in plan.items()}

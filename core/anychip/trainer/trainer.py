@@ -12,21 +12,32 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from anychip.arguments.foreign import converted
 from anychip.attributes import replaced
-from anychip.batching import length
-from anychip.checkpoints.files import saving_on_this_rank, untied
+from anychip.batching.steps import length
+from anychip.batching.tensors import Batch
+from anychip.checkpoints.weights import saving_on_this_rank, untied
 from anychip.errors import AnychipError, SettingError, warn
+from anychip.layout.placed_model import host_state_dict
+from anychip.layout.placing import sharding_record
 from anychip.plan import Plan
 from anychip.runtime import Runtime
-from anychip.runtime.placed_model import host_state_dict, is_sharded
 from anychip.trainer.accelerator import AcceleratorFacade
-from anychip.trainer.data_checks import require_rows
-from anychip.trainer.evaluation import EvaluationLoop
+from anychip.trainer.binding import ArgumentBinding, saving_arguments
+from anychip.trainer.changes import ResumeChanges
+from anychip.trainer.compat.base_trainer import ignored_overrides, overrides
+from anychip.trainer.compat.old_signatures import accept_newer_arguments
+from anychip.trainer.compat.private_calls import PrivateCalls, Trial
+from anychip.trainer.compat.private_overrides import PrivateOverrides, TrialEnded
+from anychip.trainer.data_checks import require_examples
+from anychip.trainer.evaluation import EvaluationLoop, evaluation_objective
 from anychip.trainer.loop import TrainingLoop
 from anychip.trainer.modes import sparing_a_change_of_mode
-from anychip.trainer.old_signatures import accept_newer_arguments
-from anychip.trainer.session import Session
+from anychip.trainer.placement import ModelPlacement
+from anychip.trainer.reporting import direct_tensorboard
+from anychip.trainer.resuming import ResumeFrom
+from anychip.trainer.setup import RunSetup
+from anychip.trainer.trainer_data import TrainerData
+from anychip.trainer.trainer_objective import TrainerObjective
 from anychip.trainer.training_arguments import TrainingArguments
-from anychip.trainer.upstream import StockTrainer, TrialEnded, ignored_overrides
 
 
 def checked_runtime(runtime: Runtime | None) -> Runtime | None:
@@ -41,7 +52,7 @@ def one_of_tokenizer_and(tokenizer: Any, processing_class: Any) -> Any:
     return processing_class if tokenizer is None else tokenizer
 
 
-class Trainer(StockTrainer):
+class Trainer(PrivateOverrides):
     """A `transformers.Trainer` that runs on whichever backend is discovered, with the same result on any layout.
 
     It takes the stock constructor's arguments, `runtime=` to choose the hardware in code, and the old `tokenizer=`.
@@ -49,7 +60,6 @@ class Trainer(StockTrainer):
 
     #: Set by `adapt`.
     _given_runtime: Runtime | None = None
-    _tells_accelerate = False
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -80,13 +90,14 @@ class Trainer(StockTrainer):
         args = TrainingArguments(output_dir="tmp_trainer") if args is None else args
         if not isinstance(args, transformers.TrainingArguments):
             args = converted(args, TrainingArguments)
-        self._session = Session(
-            self, args, runtime, passed_tokenizer=tokenizer is not None, passed_optimizer=optimizers[0] is not None
-        )
+        self._argument_binding = binding = ArgumentBinding(args, runtime, passed_tokenizer=tokenizer is not None)
+        self._model_placement = ModelPlacement(self, binding, passed_optimizer=optimizers[0] is not None)
+        self._trainer_data = TrainerData(self, binding)
+        self._resume_changes = ResumeChanges(binding.plan)
         self._loop: TrainingLoop | None = None
-        self._resume: Any = None
+        self._resume: ResumeFrom = None
         self._finds_batch_size = False
-        for name in ignored_overrides(type(self)):
+        for name in ignored_overrides(self):
             warn(f"anychip has its own loop and never calls your {name}. Use a callback.")
         # Only what was given is passed on, since the next class may be a subclass that takes less.
         optional = {
@@ -105,20 +116,21 @@ class Trainer(StockTrainer):
         # The runtime shards, so the stock constructor must not prepare to.
         with replaced(args, fsdp=[]):
             super().__init__(model=model, args=args, optimizers=optimizers, **given)
-        # A signature does not say whether a model would use the count, so each piece gets the model's own mean.
+        # A signature does not say whether a model would use the count, so each micro-batch gets its own mean.
         self.model_accepts_loss_kwargs = False
-        self.runtime.backend.seed(self._session.settings().seed)
-        self._session.stock_attributes = vars(self).keys() - theirs
-        self._session.direct_trackers()
+        self.runtime.backend.seed(binding.settings().seed)
+        self._stock_attributes = vars(self).keys() - theirs
+        binding.engine.trainer_models.add(self.model)
+        direct_tensorboard(self.callback_handler.callbacks, binding.settings().logging_dir)
 
     @property
     def runtime(self) -> Runtime:
-        return self._session.runtime
+        return self._argument_binding.runtime
 
     @property
     def plan(self) -> Plan:
         """The runtime's decisions and the Trainer's own, each with its reason."""
-        return self._session.plan
+        return self._argument_binding.plan
 
     @property
     def tokenizer(self) -> Any:
@@ -129,24 +141,31 @@ class Trainer(StockTrainer):
         self.processing_class = tokenizer
 
     def create_accelerator_and_postprocess(self) -> None:
-        self.accelerator = AcceleratorFacade(self._session)
+        self.accelerator = AcceleratorFacade(self, self._argument_binding, self._trainer_data, self._model_placement)
         self.gather_function = self.accelerator.gather_for_metrics
         self.is_deepspeed_enabled = self.is_fsdp_enabled = self.is_tp_enabled = False
 
-    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[Any]:
+    def _read_arguments(self, *, keep_plan: bool = False) -> None:
+        plan = self.plan
+        self._argument_binding.read(self.args, keep_plan=keep_plan)
+        if self.plan is not plan:
+            self._trainer_data.reset()
+            self._resume_changes = ResumeChanges(self.plan)
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[None]:
         """Nothing: the model's forward pass enters autocast itself."""
         return nullcontext()
 
     def train(
         self,
         resume_from_checkpoint: str | os.PathLike[str] | bool | None = None,
-        trial: Any = None,
+        trial: Trial = None,
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         """Train, resuming from a path, from the newest checkpoint (`True`), or from it if there is one ("auto")."""
-        self._session.read_arguments(self.args)
+        self._read_arguments()
         if resume_from_checkpoint is None:
-            resume_from_checkpoint = self._session.settings().resume_from_checkpoint
+            resume_from_checkpoint = self._argument_binding.settings().resume_from_checkpoint
         self._resume, self._finds_batch_size = resume_from_checkpoint, self.args.auto_find_batch_size
         try:
             # The stock method would load a checkpoint unchecked, and start the run again when memory runs out.
@@ -159,33 +178,35 @@ class Trainer(StockTrainer):
             if (noise := vars(self).pop("neftune_hook_handle", None)) is not None:
                 noise.remove()
 
-    def _run_training(self, trial: Any, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
+    def _run_training(self, trial: Trial, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
         with replaced(self.args, auto_find_batch_size=self._finds_batch_size), ExitStack() as cleanup:
             if trial is not None:  # It has just set its own values.
-                self._session.read_arguments(self.args)
-            self._session.begin_run()
-            self._loop = TrainingLoop(self._session, self._resume, trial, ignore_keys_for_eval, cleanup)
-            return self._loop.run()
+                self._read_arguments()
+            setup = RunSetup(
+                self, self._argument_binding, self._trainer_data, self._model_placement, self._resume_changes
+            )
+            self._loop = setup.build_loop(self._resume, trial, ignore_keys_for_eval, cleanup)
+            return self._loop.run(cleanup)
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+    def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             self.runtime.backend.release_memory()  # The stock step knows only torch's own devices.
         # The stock step divides for itself, whatever calls it.
         with self.accelerator.dividing_by(1), sparing_a_change_of_mode(model):
             return super().training_step(model, inputs, num_items_in_batch)
 
-    def _write_checkpoint(self, trial: Any) -> None:
+    def _write_checkpoint(self) -> None:
         if self._loop is None:
             raise AnychipError("There is no training to checkpoint yet. Call train(), or use save_model().")
         self._loop.write_checkpoint()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        rows = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
-        require_rows(rows, "evaluation set")
+        dataset = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
+        require_examples(dataset, "evaluation set")
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        require_rows(test_dataset, "test set")
+        require_examples(test_dataset, "test set")
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(
@@ -197,32 +218,36 @@ class Trainer(StockTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         if not self.is_in_train:
-            self._session.read_arguments(self.args, keep_plan=True)
-        if self.eval_dataset is None and self._session.overrides("evaluation_loop") and length(dataloader) == 0:
+            self._read_arguments(keep_plan=True)
+        if self.eval_dataset is None and overrides(self, "evaluation_loop") and length(dataloader) == 0:
             # A subclass has its own way to evaluate, as sentence-transformers has with an evaluator.
             iter(dataloader)  # The stock loop would, which moves the random generator on.
             return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
-        loop = EvaluationLoop(self._session, prediction_loss_only, ignore_keys)
-        return loop.run(dataloader, description == "Prediction", metric_key_prefix)
+        binding, placement = self._argument_binding, self._model_placement
+        placed, loader = placement.placed(), self._trainer_data.prepare(dataloader, seeded=False)
+        loss_only = binding.settings().prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+        objective = evaluation_objective(TrainerObjective.of(self, placed, loader), loss_only, ignore_keys)
+        loop = EvaluationLoop(objective, binding, placement, self._loop.evaluation_stops_for if self._loop else None)
+        return loop.run(loader, description == "Prediction", metric_key_prefix)
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        """Write an ordinary model folder. If the model is sharded, every process must call this."""
-        session, model = self._session, self._session.trainer.model
+        """Write an ordinary model folder. If the model is sharded, every rank must call this."""
+        model, private = self.model, PrivateCalls(self)
         if not self._has_results:
             return
-        writes, sharded = self.args.should_save, is_sharded(model)
-        state = session.placed().whole_state_dict(keep=writes) if sharded else None
+        writes, sharded = self.args.should_save, sharding_record(model) is not None
+        state = self._model_placement.placed().full_state_dict(keep=writes) if sharded else None
         wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
         if writes and not sharded and (wrapped or self.runtime.backend.capabilities.lazy):  # No memory to write from.
             state = host_state_dict(model)
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
-            with session.saving_arguments(), saving_on_this_rank(model):
-                session.private.save(os.fspath(output_dir or session.private.run_folder(None)), state)
+            with saving_arguments(self), saving_on_this_rank(model):
+                private.save(os.fspath(output_dir or private.run_folder(None)), state)
         if sharded and not _internal_call:
-            session.parts.groups.world.barrier()
-        if session.settings().push_to_hub and not _internal_call:
+            self.runtime.collectives.barrier()
+        if self._argument_binding.settings().push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     @property
@@ -246,8 +271,8 @@ class Trainer(StockTrainer):
             super().save_state()
 
     def store_flos(self) -> None:
-        self.state.total_flos += sum(self._session.parts.groups.data.all_gather_object(self.current_flos))
+        self.state.total_flos += sum(self._argument_binding.data_group.all_gather_object(self.current_flos))
         self.current_flos = 0
 
     def get_total_train_batch_size(self, args: transformers.TrainingArguments) -> int:
-        return self._session.step_layout().step_rows
+        return self._trainer_data.step_layout().step_size

@@ -9,15 +9,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 import transformers
 
-from anychip.arguments.renamed import RECORD, REMOVED, translate
+from anychip.arguments.renamed import RECORD, REMOVED, superseded_keywords, translate
 from anychip.attributes import replaced
 from anychip.errors import SettingError
+from anychip.layout.ranks import find_processes
 from anychip.plan import Plan
-from anychip.runtime.parts import Parts
-from anychip.runtime.processes import find_processes
-from anychip.runtime.runtime import Runtime, parts_of
+from anychip.runtime.runtime import Runtime, engine_of
 from anychip.trainer.binding import ProcessState, bind, choose_runtime, vendor_arguments
-from anychip.trainer.upstream import LazyDevice
+from anychip.trainer.compat.devices import LazyDevice
 
 
 def _optional(description: str, kind: type = str) -> Any:
@@ -68,14 +67,14 @@ class TrainingArguments(_WithOlderKeywords):
 
     backend: str | None = _optional("The backend to train on. Default: the available one of highest priority.")
     precision: str | None = _optional("fp32 (the default), bf16, fp16, auto, or any other that a plugin offers.")
-    zero_1: bool | None = _optional("Shard the optimizer's state over the processes.", bool)
-    tensor_parallel_size: int | None = _optional("Cut each layer over this many processes.")
-    tensor_parallel_plan: dict[str, str] | str | None = _optional("Which layers to cut, as JSON.")
-    fully_shard: bool | None = _optional("Shard weights, gradients and optimizer state over the processes.", bool)
+    zero_1: bool | None = _optional("Shard the optimizer's state over the ranks.", bool)
+    tensor_parallel_size: int | None = _optional("Shard each layer over this many ranks.")
+    tensor_parallel_plan: dict[str, str] | str | None = _optional("Which layers to shard, as JSON.")
+    fully_shard: bool | None = _optional("Shard weights, gradients and optimizer state over the ranks.", bool)
     verify: Setting = _optional("Check the device against the CPU before training: auto, true or false.")
     speedups: Setting = _optional("true, false, or names with commas between. Default: those measured to gain.")
     backend_options: dict[str, Any] | str | None = _optional("The backend's own settings, as JSON.")
-    effective_batch_size: int | None = _optional("The rows in each optimizer step, over all processes.")
+    effective_batch_size: int | None = _optional("The examples in each optimizer step, over all ranks.")
     max_nonfinite_steps: int = field(default=10, metadata={"help": "Stop after this many non-finite steps in a row."})
 
     _has_runtime_keywords = True
@@ -88,14 +87,8 @@ class TrainingArguments(_WithOlderKeywords):
         # transformers 4.57 would report to every tracking service that happens to be installed.
         self.report_to = "none" if self.report_to is None else self.report_to
         # The stock checks would look for a GPU or for DeepSpeed, and write to the environment.
-        hidden: dict[str, Any] = {
-            "bf16": False,
-            "fp16": False,
-            "bf16_full_eval": False,
-            "deepspeed": None,
-            "fsdp": None,
-        }
-        hidden["tf32"] = None
+        hidden: dict[str, object] = dict.fromkeys(("bf16", "fp16", "bf16_full_eval"), False)
+        hidden.update(deepspeed=None, fsdp=None, tf32=None)
         if "half_precision_backend" not in REMOVED:
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
         with self._without_device(), replaced(self, **hidden):
@@ -105,8 +98,7 @@ class TrainingArguments(_WithOlderKeywords):
         """Without the added keywords that are unset or translated, so that any class of arguments takes it."""
         stock, ours = transformers.TrainingArguments.__dataclass_fields__, TrainingArguments.__dataclass_fields__
         unset = {name for name, each in ours.items() if getattr(self, name) == each.default}
-        spent = {name for name, (_, outcome) in (vars(self).get(RECORD) or {}).items() if "translated" in outcome}
-        left_out = {RECORD, *unset, *spent} - stock.keys()
+        left_out = {RECORD, *unset, *superseded_keywords(self)} - stock.keys()
         values = super().to_dict()  # type: ignore[no-untyped-call]
         return {name: value for name, value in values.items() if name not in left_out}
 
@@ -116,17 +108,17 @@ class TrainingArguments(_WithOlderKeywords):
 
     __repr__ = __str__
 
-    def _start_runtime(self) -> Parts:
-        parts = parts_of(choose_runtime(self, self._given_runtime, None, Plan()))
-        bind(self, parts)
-        return parts
+    def _start_runtime(self) -> Runtime:
+        runtime = choose_runtime(self, self._given_runtime, None, Plan())
+        bind(self, engine_of(runtime))
+        return runtime
 
     def _find_device(self) -> torch.device:
-        return self._start_runtime().backend.device
+        return self._start_runtime().device
 
     @cached_property
     def distributed_state(self) -> ProcessState:
-        return ProcessState(find_processes(), None, lambda: self._start_runtime().groups.world.barrier())
+        return ProcessState(find_processes(), None, lambda: self._start_runtime().collectives.barrier())
 
     def main_process_first(self, local: bool = True, desc: str = "work") -> Any:
         state = self.distributed_state

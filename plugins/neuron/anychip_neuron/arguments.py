@@ -15,7 +15,7 @@ _UNNEEDED: dict[str, dict[str, type]] = {
     "weights in fp32 need no random rounding; for others, Neuron has the backend option stochastic_rounding": {
         "stochastic_rounding_enabled": bool,
     },
-    "tensor parallel cuts the model's own layers, as tensor_parallel_plan says": {
+    "tensor parallel shards the model's own layers, as tensor_parallel_plan says": {
         "disable_sequence_parallel": bool,
         "disable_embedding_parallelization": bool,
         "kv_size_multiplier": int,
@@ -23,7 +23,7 @@ _UNNEEDED: dict[str, dict[str, type]] = {
     },
     "the model's own attention mask is used": {"recompute_causal_mask": bool},
     "there is no pipeline": {"pipeline_parallel_num_microbatches": int},
-    "one process writes each checkpoint whole, in a format that every layout reads": {
+    "one process writes each complete checkpoint, in a format that every layout reads": {
         "num_local_ranks_per_step": int,
         "use_xser": bool,
         "async_save": bool,

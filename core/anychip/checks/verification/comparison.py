@@ -1,4 +1,4 @@
-"""Runs both sides, and judges the difference. Every process arrives at the same finding."""
+"""Runs both sides, and judges the difference. Every rank arrives at the same finding."""
 
 import math
 import re
@@ -10,27 +10,24 @@ from typing import Literal
 
 import torch
 
-from anychip.batching import row_count
-from anychip.checks.verification.passes import (
-    Passes,
-    PassFailed,
-    Subject,
-    gradients_set_aside,
-    rounding_noise,
-    together,
-)
-from anychip.checks.verification.preparation import CannotCompare, first_rows, prepare
+from anychip.batching.tensors import Batch, example_count
+from anychip.checks.objective import Loss, Objective
+from anychip.checks.probe import PassFailed, gradients_set_aside, relative
+from anychip.checks.verification.paired_passes import PairedPasses
+from anychip.checks.verification.preparation import CannotCompare, first_examples, prepare
 from anychip.checks.verification.tolerances import (
     FP32_BITS,
     UPDATE,
     Tolerance,
-    relative,
+    rounding_noise,
     significant_bits,
     stored_bits,
     tolerance_for,
 )
 from anychip.checks.verification.tracing import Trace
 from anychip.checks.verification.updates import update_errors
+from anychip.layout.placed_model import PlacedModel
+from anychip.layout.placed_optimizer import optimized_weights
 from anychip.randomness import restoring_rng
 
 Status = Literal["skipped", "passed", "marginal", "failed"]
@@ -51,95 +48,99 @@ class Finding:
     errors: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
 
-def compare(subject: Subject) -> Finding:
-    """Leaves the weights, the gradients, the buffers and the random generators as they were."""
-    with gradients_set_aside(subject.model), restoring_rng(subject.backend):
+def compare(objective: Objective, batch: Batch, losses: Mapping[str, Loss], seconds: float | None = None) -> Finding:
+    """Compare the device with the CPU under the first of `losses` that the host can compute in `seconds`.
+
+    The weights, the gradients, the buffers and the random generators are left as they were.
+    """
+    placed = objective.placed
+    weights = [*placed.model.parameters(), *optimized_weights(objective.optimizer)]
+    with gradients_set_aside(weights), restoring_rng(placed.backend):
         try:
-            passes, notes = prepare(subject)
-            return _on_rows_that_fit(passes, notes)
+            return _on_examples_that_fit(*prepare(objective, batch, losses, seconds), example_count(batch))
         except (CannotCompare, PassFailed) as obstacle:
             return Finding("skipped", str(obstacle))
 
 
-def _on_rows_that_fit(passes: Passes, notes: list[str]) -> Finding:
+def _on_examples_that_fit(passes: PairedPasses, notes: list[str], full_size: int) -> Finding:
+    placed = passes.device.placed
     while True:
         try:
-            return _Comparison(passes, notes).run()
+            return _Comparison(passes, notes).run(full_size)
         except PassFailed as failure:
-            if not failure.out_of_memory or (rows := row_count(passes.batch)) == 1:
+            if not failure.out_of_memory or (size := example_count(passes.batch)) == 1:
                 raise CannotCompare(f"a pass failed ({failure})") from None
-        passes.subject.model.zero_grad()
-        passes.subject.backend.release_memory()
-        passes = passes.with_batch(first_rows(passes.batch, rows // 2))
-        notes = [*(note for note in notes if not note.startswith("cut down")), "cut down for lack of memory"]
+        placed.model.zero_grad()
+        placed.release_memory()
+        passes = replace(passes, batch=first_examples(passes.batch, size // 2))
+        notes = [*notes, "cut down for lack of memory"]
 
 
 @dataclass(frozen=True)
-class _Way:
-    """One way to run the device."""
-
+class _DevicePrecision:
     name: str
     mixed: bool
     bits: int
 
 
-def _ways(subject: Subject) -> list[_Way]:
+def _precisions_to_check(placed: PlacedModel) -> list[_DevicePrecision]:
     """The run's own comes last. Before it comes fp32, in which a fault is not hidden by rounding."""
-    stored = stored_bits(subject.model.parameters())
-    plain = _Way("fp32" if stored == FP32_BITS else "the weights' half precision", False, stored)
-    if subject.precision_name == "fp32":
+    stored, precision = stored_bits(placed.model.parameters()), placed.precision
+    plain = _DevicePrecision("fp32" if stored == FP32_BITS else "the weights' half precision", False, stored)
+    if precision.name == "fp32":
         return [plain]
-    own = _Way(subject.precision_name, True, min(stored, significant_bits(subject.precision_name, subject.precision)))
+    own = _DevicePrecision(precision.name, True, min(stored, significant_bits(precision)))
     # It would be compiled for this alone, or might run out of memory where that cannot be survived.
-    costly = subject.backend.capabilities.static_shapes or subject.is_sharded
+    costly = placed.backend.capabilities.static_shapes or placed.mesh.shards_models
     return [own] if costly or stored < FP32_BITS else [plain, own]
 
 
 class _Comparison:
-    def __init__(self, passes: Passes, notes: list[str]) -> None:
-        self._passes, self._subject, self._notes = passes, passes.subject, list(notes)
+    def __init__(self, passes: PairedPasses, notes: list[str]) -> None:
+        self._passes, self._probe, self._reference = passes, passes.device, passes.host.model
+        self._notes = list(dict.fromkeys(notes))
         self._loss, self._gradients = passes.on_host()
         self._norm = math.hypot(*(float(gradient.norm()) for gradient in self._gradients.values()))
         self._closest: dict[str, tuple[float, float]] = {}
         self._scale = 1.0
-        if not all(self._subject.world.all_gather_object(math.isfinite(self._loss + self._norm))):
+        if not all(self._probe.world.all_gather_object(math.isfinite(self._loss + self._norm))):
             raise CannotCompare("the first batch's loss or gradients are not finite on the CPU")
 
-    def run(self) -> Finding:
-        *extra, own = _ways(self._subject)
+    def run(self, full_size: int) -> Finding:
+        *extra, own = _precisions_to_check(self._probe.placed)
         findings = []
-        for way in extra:
+        for precision in extra:
             try:
-                findings.append(self._check_passes(way))
+                findings.append(self._check_passes(precision))
             except PassFailed:
-                self._notes.append(f"in {own.name} only, since the device could not run {way.name}")
+                self._notes.append(f"in {own.name} only, since the device could not run {precision.name}")
         if not any(found.status == "failed" for found in findings):
             findings.append(self._check_passes(own))
-        if self._subject.optimizer is not None and findings[-1].status != "failed":
-            findings += self._check_update(self._subject.optimizer)
+        if (optimizer := self._probe.objective.optimizer) is not None and findings[-1].status != "failed":
+            findings += self._check_update(optimizer)
 
         worst = max(findings, key=lambda found: _SEVERITY.index(found.status))
         text = worst.text if worst.status != "passed" else "; ".join(found.text for found in findings)
-        rows, whole = row_count(self._passes.batch), row_count(self._subject.batch)
-        scope = f"on {rows} of the first batch's {whole} rows" if rows < whole else f"on the first batch of {rows} rows"
-        return replace(worst, text=", ".join([text, scope, *self._notes]), errors=self._closest)
+        size = example_count(self._passes.batch)
+        part = f"{size} of the first batch's {full_size}" if size < full_size else f"the first batch of {size}"
+        return replace(worst, text=", ".join([text, f"on {part} examples", *self._notes]), errors=self._closest)
 
-    def _check_passes(self, way: _Way) -> Finding:
-        tolerance = tolerance_for(way.bits)
-        loss, self._scale = self._passes.on_device(way.mixed)
+    def _check_passes(self, precision: _DevicePrecision) -> Finding:
+        tolerance = tolerance_for(precision.bits)
+        loss, self._scale = self._passes.on_device(precision.mixed)
         errors = self._errors(loss, self._passes.device_gradients(self._scale), tolerance)
-        limits = self._limits(errors, tolerance, way.bits)
-        status, name = self._judge(way.name, errors, limits)
+        limits = self._limits(errors, tolerance, precision.bits)
+        status, name = self._judge(precision.name, errors, limits)
         if status == "passed":
-            return Finding(status, f"in {way.name} the loss and gradients are within {max(errors.values()):.0e}")
+            return Finding(status, f"in {precision.name} the loss and gradients are within {max(errors.values()):.0e}")
 
-        module, direction = self._locate(way, tolerance, errors, limits) or (name, "backward")
+        module, direction = self._locate(precision, tolerance, errors, limits) or (name, "backward")
         what = "the loss" if name == _LOSS else f"the gradient of {self._named(name)}"
         text = (
-            f"in {way.name} the first module that differs is {self._named(module)}, in its {direction} pass, and "
+            f"in {precision.name} the first module that differs is {self._named(module)}, in its {direction} pass, and "
             f"{what} {_off_by(errors[name], limits[name])}"
         )
-        return Finding(status, text, "forward" if direction == "forward" else "backward", way.name)
+        return Finding(status, text, "forward" if direction == "forward" else "backward", precision.name)
 
     def _limits(self, errors: dict[str, float], tolerance: Tolerance, bits: int) -> dict[str, Tolerance]:
         """The tolerance, widened for the modules whose gradients rounding alone moves that far on the CPU.
@@ -151,7 +152,7 @@ class _Comparison:
         for seed in range(_ROUNDING_DRAWS):
             if all(errors[name] <= limits[name].marginal for name in errors):
                 break
-            loss, gradients = self._passes.on_host(partial(rounding_noise, self._passes.twin.model, bits, seed))
+            loss, gradients = self._passes.on_host(partial(rounding_noise, self._reference, bits, seed))
             by_role: dict[str, float] = defaultdict(float)
             for name, error in self._errors(loss, gradients.items(), tolerance).items():
                 by_role[_role(name)] = max(by_role[_role(name)], error)
@@ -162,7 +163,7 @@ class _Comparison:
     def _errors(
         self, loss: float, gradients: Iterable[tuple[str, torch.Tensor]], tolerance: Tolerance
     ) -> dict[str, float]:
-        """Relative errors of the loss and of each module's gradients: the worst that any process has."""
+        """Relative errors of the loss and of each module's gradients: the worst that any rank has."""
         differences = {name: float(gradient.norm()) for name, gradient in self._gradients.items()}
         sizes = dict(differences)
         for name, gradient in gradients:
@@ -180,7 +181,7 @@ class _Comparison:
 
     def _worst_of_all(self, errors: dict[str, float]) -> dict[str, float]:
         worst: dict[str, float] = {}
-        for theirs in self._subject.world.all_gather_object(errors):
+        for theirs in self._probe.world.all_gather_object(errors):
             worst.update({name: max(error, worst.get(name, 0.0)) for name, error in theirs.items()})
         return worst
 
@@ -191,25 +192,26 @@ class _Comparison:
         return "failed" if gross else "marginal" if errors[name] > limits[name].marginal else "passed", name
 
     def _locate(
-        self, way: _Way, tolerance: Tolerance, errors: dict[str, float], limits: dict[str, Tolerance]
+        self, precision: _DevicePrecision, tolerance: Tolerance, errors: dict[str, float], limits: dict[str, Tolerance]
     ) -> tuple[str, str] | None:
-        """Both passes are run again, so that a device that is right pays nothing for this."""
-        ours, theirs = Trace(self._passes.twin.model), Trace(self._subject.model)
+        """Find the first module that differs. Both passes are run again, so a device that is right pays nothing."""
+        ours, theirs = Trace(self._reference), Trace(self._probe.model)
         try:
             self._passes.on_host(ours.recording)
-            self._scale = self._passes.on_device(way.mixed, theirs.recording)[1]
+            self._scale = self._passes.on_device(precision.mixed, theirs.recording)[1]
             theirs.unscale(self._scale)
             wrong = {name for name, error in errors.items() if error > limits[name].marginal}
             found = ours.first_difference(theirs, tolerance.marginal / 2, wrong)
         except PassFailed:
             found = None
-        found = next(filter(None, self._subject.world.all_gather_object(found)), None)
+        found = next(filter(None, self._probe.world.all_gather_object(found)), None)
         return found or (("", "forward") if errors[_LOSS] > limits[_LOSS].marginal else None)
 
     def _check_update(self, optimizer: torch.optim.Optimizer) -> list[Finding]:
         kind = type(optimizer).__name__
         try:
-            errors = together(self._subject, partial(update_errors, self._subject, optimizer, self._scale))
+            with self._probe.failing_together():
+                errors = update_errors(self._probe.placed, optimizer, self._scale)
         except PassFailed as failure:
             self._notes.append(f"without an update, since a copy of {kind} could not make one on both ({failure})")
             return []
@@ -226,7 +228,7 @@ class _Comparison:
         return [Finding(status, text, "update")]
 
     def _named(self, module: str) -> str:
-        kind = type(self._passes.twin.model.get_submodule(module)).__name__
+        kind = type(self._reference.get_submodule(module)).__name__
         return f"{module!r} ({kind})" if module else f"the model itself ({kind})"
 
 

@@ -2,21 +2,25 @@
 
 import math
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
-from anychip.batching import leaves, map_tensors, row_count
-from anychip.checks.verification.passes import Passes, PassFailed, Subject
-from anychip.checks.verification.twin import Twin, whole_structure
+from anychip.batching.tensors import Batch, example_count, map_tensors, tensors_in
+from anychip.checks.objective import Loss, Objective
+from anychip.checks.probe import PassFailed, Probe
+from anychip.checks.verification.host_weights import HostWeights
+from anychip.checks.verification.paired_passes import PairedPasses
+from anychip.layout.placing import sharding_record
 
-_PROBE_ROWS = 2  # BatchNorm needs more than one.
+#: The name of the loss that the run itself uses.
+REAL_LOSS = "the loss"
+_FEWEST_EXAMPLES = 2  # BatchNorm needs more than one.
 #: Below this the gradients are what is left of a cancellation, which no two devices agree on.
 _SMALLEST_LOSS = 1e-3
 _CGROUP = Path("/sys/fs/cgroup")
@@ -24,11 +28,11 @@ _CGROUP_FILES = {"memory.max": "memory.stat", "memory/memory.limit_in_bytes": "m
 
 
 class CannotCompare(Exception):
-    """Raised in every process, with the reason."""
+    """Raised on every rank, with the reason."""
 
 
 def free_host_memory() -> int:
-    """In bytes, within a container's limit too."""
+    """The free bytes, within a container's limit too."""
     free = [psutil.virtual_memory().available]
     for limit, statistics in _CGROUP_FILES.items():
         with suppress(OSError, ValueError, KeyError):
@@ -37,37 +41,34 @@ def free_host_memory() -> int:
     return min(free)
 
 
-def first_rows(batch: Any, count: int) -> Any:
-    rows = row_count(batch)
-    cut = map_tensors(lambda tensor: tensor[:count] if tensor.ndim and len(tensor) == rows else tensor, batch)
-    if isinstance(cut, dict):
-        cut.update({name: v[:count] for name, v in cut.items() if isinstance(v, list) and len(v) == rows})
-    return cut
+def first_examples(batch: Batch, count: int) -> Batch:
+    size = example_count(batch)
+    first = map_tensors(lambda tensor: tensor[:count] if tensor.ndim and len(tensor) == size else tensor, batch)
+    if isinstance(first, dict):
+        first.update({name: v[:count] for name, v in first.items() if isinstance(v, list) and len(v) == size})
+    return first
 
 
-@dataclass
-class _Probe:
-    """What a pass on a few rows showed."""
+class _PassCost:
+    """Measures the time of a pass on the host, and the activations that it keeps for backward."""
 
-    saved_bytes: int = 0
-    seconds: float = 0.0
-    drew_noise: bool = False
+    def __init__(self, weights: HostWeights) -> None:
+        self._seen = {weight.untyped_storage().data_ptr() for weight in weights.by_name.values()}
+        self.saved_bytes = 0
+        self.seconds = 0.0
+
+    def _count(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in self._seen:
+            self._seen.add(storage.data_ptr())
+            self.saved_bytes += storage.nbytes()
+        return tensor.detach()
 
     @contextmanager
-    def watching(self, twin: Twin) -> Iterator[None]:
-        seen = {weight.untyped_storage().data_ptr() for weight in twin.weights.values()}
-
-        def count(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_sparse and (storage := tensor.untyped_storage()).data_ptr() not in seen:
-                seen.add(storage.data_ptr())
-                self.saved_bytes += storage.nbytes()
-            return tensor.detach()
-
-        generator, started = torch.get_rng_state(), time.perf_counter()
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+    def measuring(self) -> Iterator[None]:
+        started = time.perf_counter()
+        with torch.autograd.graph.saved_tensors_hooks(self._count, lambda tensor: tensor):
             yield
         self.seconds = time.perf_counter() - started
-        self.drew_noise = not torch.equal(generator, torch.get_rng_state())
 
 
 @contextmanager
@@ -76,74 +77,78 @@ def _other_noise() -> Iterator[None]:
     yield
 
 
-def prepare(subject: Subject) -> tuple[Passes, list[str]]:
+def prepare(
+    objective: Objective, batch: Batch, losses: Mapping[str, Loss], seconds: float | None
+) -> tuple[PairedPasses, list[str]]:
     """The passes to compare, and a note for each way in which they fall short of the real step."""
-    if subject.batch is None:
+    placed, mesh = objective.placed, objective.placed.mesh
+    if batch is None:
         raise CannotCompare("the loop did not call the model itself, so its inputs are not known")
-    structure = whole_structure(subject.model, subject.sharding)
-    if structure is None:
+    unsharded = record.unsharded if (record := sharding_record(placed.model)) else placed.model
+    if unsharded is None:
         raise CannotCompare("no unsharded copy of the model could be made")
     # Half of what is free, for the weights, two sets of gradients, and then the activations.
-    weights = sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in structure.parameters())
-    room = min(subject.world.all_gather_object(free_host_memory() // 2 // subject.neighbours))
-    if weights > room:
-        raise CannotCompare(f"it needs {weights / 2**30:.1f} GiB of host memory, and {room / 2**30:.1f} can be spared")
-    rows = row_count(subject.batch)
-    affordable = _rows_at_full_speed(subject, sum(weight.numel() for weight in structure.parameters()))
-    if affordable < min(rows, _PROBE_ROWS):
-        raise CannotCompare(f"the CPU would take over {subject.seconds:.0f} s; verify=True lifts that limit")
+    needed = sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in unsharded.parameters())
+    room = min(mesh.world.all_gather_object(free_host_memory() // 2 // mesh.processes.local_size))
+    if needed > room:
+        raise CannotCompare(f"it needs {needed / 2**30:.1f} GiB of host memory, and {room / 2**30:.1f} can be spared")
+    size, parameters = example_count(batch), sum(weight.numel() for weight in unsharded.parameters())
+    affordable = math.inf if seconds is None else _examples_at_full_speed(batch, parameters, seconds)
+    if (affordable := min(mesh.world.all_gather_object(affordable))) < min(size, _FEWEST_EXAMPLES):
+        raise CannotCompare(f"the CPU would take over {seconds:.0f} s; verify=True lifts that limit")
 
-    # Some batches cannot be cut, and the first rows of others have no labels.
-    sizes = sorted({min(rows, _PROBE_ROWS), *([rows] if affordable >= rows else [])})
-    passes, probe, notes = _find_loss(subject, Twin(structure, subject.model, subject.sharding), sizes)
-    probed = row_count(passes.batch)
-    limits = {"host memory": probed * (room - weights) / max(2 * probe.saved_bytes, 1)}
-    if subject.seconds is not None:
-        limits["time; verify=True lifts that limit"] = probed * subject.seconds / probe.seconds
-    most, limit = min(subject.world.all_gather_object(min((most, name) for name, most in limits.items())))
-    if (kept := int(min(rows, max(most, probed)))) < rows:
+    # Some batches cannot be split, and the first examples of others have no labels.
+    sizes = sorted({min(size, _FEWEST_EXAMPLES), *([size] if affordable >= size else [])})
+    batches = [first_examples(batch, count) for count in sizes]
+    passes, cost, notes = _find_loss(objective, HostWeights(unsharded, placed), losses, batches)
+    probed = example_count(passes.batch)
+    limits = {"host memory": probed * (room - needed) / max(2 * cost.saved_bytes, 1)}
+    if seconds is not None:
+        limits["time; verify=True lifts that limit"] = probed * seconds / cost.seconds
+    most, limit = min(mesh.world.all_gather_object(min((most, name) for name, most in limits.items())))
+    if (kept := int(min(size, max(most, probed)))) < size:
         notes.append(f"cut down for lack of {limit}")
-    return passes.with_batch(first_rows(subject.batch, kept)), notes
+    return replace(passes, batch=first_examples(batch, kept)), notes
 
 
-def _rows_at_full_speed(subject: Subject, parameters: int) -> float:
-    """How many rows the time would allow at best, judged before anything is copied."""
-    if subject.seconds is None:
-        return math.inf
-    square, timings = torch.ones(384, 384), []
-    for _ in range(3):
-        started = time.perf_counter()
-        square @ square
-        timings.append(time.perf_counter() - started)
-    operations = subject.seconds * 2 * 384**3 / min(timings)
-    ids = [leaf for leaf in leaves(subject.batch) if isinstance(leaf, torch.Tensor) and not leaf.is_floating_point()]
-    tokens = max((each.shape[1] for each in ids if each.ndim == 2), default=1)
-    return min(subject.world.all_gather_object(operations / max(6 * parameters * tokens, 1)))
+def _examples_at_full_speed(batch: Batch, parameters: int, seconds: float) -> float:
+    """Estimate how many examples the time would allow at best, before anything is copied."""
+    square = torch.ones(384, 384)
+    operations = seconds * 2 * 384**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
+    tokens = max(
+        (ids.shape[1] for ids in tensors_in(batch) if ids.ndim == 2 and not ids.is_floating_point()), default=1
+    )
+    return operations / max(6 * parameters * tokens, 1)
 
 
-def _find_loss(subject: Subject, twin: Twin, sizes: list[int]) -> tuple[Passes, _Probe, list[str]]:
+def _find_loss(
+    objective: Objective, weights: HostWeights, losses: Mapping[str, Loss], batches: list[Batch]
+) -> tuple[PairedPasses, _PassCost, list[str]]:
     problems = []
-    for name, loss in subject.losses.items():
-        for rows in sizes:
+    for name, loss in losses.items():
+        for batch in batches:
+            passes = PairedPasses(Probe(objective), Probe(objective, weights.model), weights, batch, loss)
             try:
-                passes, probe = _without_noise(Passes(subject, twin, first_rows(subject.batch, rows), loss))
+                cost = _silence_noise(passes)
             except PassFailed as problem:
                 problems.append(str(problem))
                 continue
-            notes = [] if passes.training else ["in evaluation mode, since training draws noise"]
-            return passes, probe, notes + ([f"with {name}"] if name != "the loss" else [])
+            notes = ["in evaluation mode, since training draws noise"] if passes.host.in_evaluation_mode else []
+            return passes, cost, notes + ([f"with {name}"] if name != REAL_LOSS else [])
     raise CannotCompare(f"the model could not be run on the CPU ({problems[0]})")
 
 
-def _without_noise(passes: Passes) -> tuple[Passes, _Probe]:
-    agree = passes.subject.world.all_gather_object
-    for training in (True, False):
-        passes, probe = replace(passes, training=training), _Probe()
-        loss, gradients = passes.on_host(partial(probe.watching, passes.twin))
+def _silence_noise(passes: PairedPasses) -> _PassCost:
+    """Switch to evaluation mode if training draws noise, which two devices would draw differently."""
+    host, everyone = passes.host, passes.host.world.all_gather_object
+    for in_evaluation_mode in (False, True):
+        host.in_evaluation_mode = passes.device.in_evaluation_mode = in_evaluation_mode
+        cost = _PassCost(passes.weights)
+        loss, gradients = passes.on_host(cost.measuring)
         usable = bool(gradients) and all(gradient.isfinite().all() for gradient in gradients.values())
         del gradients
-        if not all(agree(usable and _SMALLEST_LOSS <= abs(loss) < math.inf)):
+        if not all(everyone(usable and _SMALLEST_LOSS <= abs(loss) < math.inf)):
             raise PassFailed(f"its loss is {loss:.3g}, with no gradients to compare")
-        if not any(agree(probe.drew_noise)) or all(agree(passes.on_host(_other_noise)[0] == loss)):
-            return passes, probe
+        if not any(everyone(host.drew_noise)) or all(everyone(passes.on_host(_other_noise)[0] == loss)):
+            return cost
     raise PassFailed("it draws random numbers even in evaluation mode")

@@ -1,12 +1,15 @@
 """How far a device may be from the CPU."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from anychip.contracts import Precision
+from anychip.batching.tensors import map_tensors
+from anychip.layout.mixed_precision import MixedPrecision
 
 FP32_BITS = 24
 _KNOWN_BITS = {"fp32": FP32_BITS, "fp16": 11, "bf16": 8}
@@ -21,7 +24,7 @@ class Tolerance:
     gross: float
 
     def widened(self, rounding_error: float) -> "Tolerance":
-        """For a result that rounding alone moves by this much."""
+        """The tolerance for a result that rounding alone moves by this much."""
         if not math.isfinite(rounding_error):
             return self
         return Tolerance(max(self.marginal, 4 * rounding_error), max(self.gross, 8 * rounding_error))
@@ -36,8 +39,8 @@ def tolerance_for(bits: int) -> Tolerance:
     return next((tolerance for least, tolerance in _BY_BITS.items() if bits >= least), Tolerance(0.5, 0.9))
 
 
-def significant_bits(name: str, precision: Precision) -> int:
-    return precision.significant_bits or _KNOWN_BITS.get(name, _FP8_BITS)
+def significant_bits(precision: MixedPrecision) -> int:
+    return precision.implementation.significant_bits or _KNOWN_BITS.get(precision.name, _FP8_BITS)
 
 
 def stored_bits(weights: Iterable[torch.Tensor]) -> int:
@@ -46,8 +49,18 @@ def stored_bits(weights: Iterable[torch.Tensor]) -> int:
     return min([FP32_BITS, *(1 - round(math.log2(torch.finfo(dtype).eps)) for dtype in dtypes)])
 
 
-def relative(difference: float, size: float) -> float:
-    """NaN counts as infinitely far."""
-    if difference == 0:
-        return 0.0
-    return difference / size if size > 0 and not math.isnan(difference) else math.inf
+@contextmanager
+def rounding_noise(model: nn.Module, bits: int, seed: int) -> Iterator[None]:
+    """Disturb each layer's output as rounding to `bits` would, to show how much the model makes of that."""
+    generator = torch.Generator().manual_seed(seed)
+    size = 2.0 ** -min(bits - 1, 20)  # In fp32, the order of long sums matters more than the last bit.
+
+    def disturb(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor * torch.empty(tensor.shape).uniform_(1 - size, 1 + size, generator=generator)
+
+    with ExitStack() as hooks:
+        for layer in (module for module in model.modules() if next(module.children(), None) is None):
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: map_tensors(disturb, output)))
+        yield

@@ -1,17 +1,16 @@
-"""Records what flows through each module, to find where two passes first part."""
+"""Records what flows through each module, to find where two passes first differ."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
-from anychip.batching import leaves
-from anychip.checks.verification.tolerances import relative
+from anychip.batching.tensors import Batch, tensors_in
+from anychip.checks.probe import relative, sketch
 
 _SKETCH_SIZE = 4096
 
@@ -26,11 +25,10 @@ class _Sketch:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "_Sketch":
-        flat = tensor.detach().cpu().reshape(-1)
-        return cls(tensor.shape, flat[:: len(flat) // _SKETCH_SIZE | 1].float().clone())
+        return cls(tensor.shape, sketch(tensor.cpu(), _SKETCH_SIZE))
 
     def error(self, other: "_Sketch | None") -> float:
-        """Under tensor parallel a module has only a part of its output, which says nothing."""
+        """The other's relative error. Under tensor parallel it may be a shard, which says nothing."""
         if other is None or other.shape != self.shape:
             return 0.0
         finite = self.values.abs() < 1e30  # Masks hold the least number of their type.
@@ -57,7 +55,7 @@ class Trace:
                 hooks.enter_context(module.register_forward_hook(partial(self._note, name), with_kwargs=True))
             yield
 
-    def _note(self, name: str, module: nn.Module, args: Any, keywords: Any, output: Any) -> None:
+    def _note(self, name: str, module: nn.Module, args: Batch, keywords: Batch, output: Batch) -> None:
         self._calls[name] += 1
         fresh = [tensor for tensor in _floats(output) if tensor not in self._makers]
         if fresh and next(module.children(), None) is None:
@@ -74,23 +72,23 @@ class Trace:
             self._gradients[key] = _Sketch.of(gradient)
 
     def unscale(self, loss_scale: float) -> None:
-        for sketch in self._gradients.values():
-            sketch.values.div_(loss_scale)
+        for each in self._gradients.values():
+            each.values.div_(loss_scale)
 
     def first_difference(self, other: "Trace", limit: float, wrong_weights: Collection[str]) -> tuple[str, str] | None:
-        """The module and the direction. `wrong_weights` are the modules whose weights' gradients differ."""
-        for key, sketch in self._outputs.items():
-            if sketch.error(other._outputs.get(key)) > limit:
+        """The first module that differs, and in which pass. `wrong_weights` are the modules whose weights' gradients differ."""
+        for key, ours in self._outputs.items():
+            if ours.error(other._outputs.get(key)) > limit:
                 return key[0], "forward"
-        for key, sketch in self._gradients.items():
-            if sketch.error(other._gradients.get(key)) > limit:
+        for key, ours in self._gradients.items():
+            if ours.error(other._gradients.get(key)) > limit:
                 return self._users[key], "backward"
             if key[0] in wrong_weights:
                 return key[0], "backward"
         return None
 
 
-def _floats(data: Any) -> list[torch.Tensor]:
-    """A distributed tensor is left out, since reading it would communicate."""
-    tensors = (leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor) and not hasattr(leaf, "placements"))
+def _floats(data: Batch) -> list[torch.Tensor]:
+    """The dense floating-point tensors, without distributed ones, since reading those would communicate."""
+    tensors = (tensor for tensor in tensors_in(data) if not hasattr(tensor, "placements"))
     return [tensor for tensor in tensors if tensor.is_floating_point() and not tensor.is_sparse]

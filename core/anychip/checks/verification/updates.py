@@ -3,51 +3,50 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 
-from anychip.checks.verification.passes import Subject
-from anychip.checks.verification.tolerances import relative
-from anychip.checks.verification.twin import on_host
+from anychip.checks.probe import relative
+from anychip.checks.verification.host_weights import host_copy
+from anychip.layout.placed_model import PlacedModel
 
 _MOST_ELEMENTS = 2**25
 #: A warm-up starts at 0, and a small update would be lost in the weights' rounding.
 _LEAST_LEARNING_RATE = 0.01
 
 
-def update_errors(subject: Subject, optimizer: torch.optim.Optimizer, scale: float) -> dict[str, float]:
-    """By weight, from the gradients that the model holds, which are `scale` times too large."""
-    local, names = subject.sharding.local, _one_of_each_kind(subject, optimizer)
-    starts = {weight: on_host(local(weight)) for weight in names}
+def update_errors(placed: PlacedModel, optimizer: torch.optim.Optimizer, scale: float) -> dict[str, float]:
+    """Each weight's relative error after one update from the gradients in the model, which carry `scale`."""
+    local, names = placed.sharding.local, _one_of_each_kind(placed, optimizer)
+    starts = {weight: host_copy(local(weight)) for weight in names}
     gradients = {weight: local(weight.grad) / scale for weight in names if weight.grad is not None}
-    with subject.backend.exact():
+    with placed.backend.exact():
         theirs = _step(optimizer, gradients, local, lambda tensor: tensor.detach().clone())
-        subject.backend.end_step()
-    ours = _step(optimizer, gradients, local, lambda tensor: on_host(tensor).contiguous())
+        placed.backend.end_step()
+    ours = _step(optimizer, gradients, local, lambda tensor: host_copy(tensor).contiguous())
     errors = {}
     for weight, name in names.items():
         rounding = torch.finfo(weight.dtype).eps * float(ours[weight].norm())
-        difference = float((on_host(theirs[weight]) - ours[weight]).norm())
+        difference = float((host_copy(theirs[weight]) - ours[weight]).norm())
         beyond = 0.0 if difference <= rounding else difference - rounding
         errors[name] = relative(beyond, float((ours[weight] - starts[weight]).norm()))
     return errors
 
 
-def _one_of_each_kind(subject: Subject, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, str]:
-    """A kernel sees a shape, a layout in memory and a group's settings, so more of the same would add nothing."""
+def _one_of_each_kind(placed: PlacedModel, optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, str]:
+    """Choose one weight of each shape, memory layout and group, since a kernel sees nothing else."""
     groups = {weight: number for number, group in enumerate(optimizer.param_groups) for weight in group["params"]}
-    kinds: dict[Any, tuple[torch.Tensor, str]] = {}
+    kinds: dict[object, tuple[torch.Tensor, str]] = {}
     room = _MOST_ELEMENTS
-    for name, weight in sorted(subject.model.named_parameters(), key=lambda named: named[1].numel()):
-        own = subject.sharding.local(weight)
+    for name, weight in sorted(placed.model.named_parameters(), key=lambda named: named[1].numel()):
+        own = placed.sharding.local(weight)
         kind = (groups.get(weight), own.shape, own.stride(), own.dtype)
         if weight in groups and weight.grad is not None and kind not in kinds and 0 < own.numel() <= room:
             kinds[kind] = (weight, name)
             room -= own.numel()
     chosen = dict(kinds.values())
-    return {weight: chosen[weight] for weight in subject.model.parameters() if weight in chosen}
+    return {weight: chosen[weight] for weight in placed.model.parameters() if weight in chosen}
 
 
 def _step(
@@ -56,7 +55,7 @@ def _step(
     local: Callable[[torch.Tensor], torch.Tensor],
     copied: Callable[[torch.Tensor], torch.Tensor],
 ) -> dict[torch.Tensor, torch.Tensor]:
-    """Steps a copy of the optimizer, which has its settings and none of its state or hooks."""
+    """Step a copy of the optimizer, which has its settings and none of its state or hooks."""
     weights = {weight: nn.Parameter(copied(local(weight))) for weight in gradients}
     for weight, gradient in gradients.items():
         weights[weight].grad = copied(gradient)
@@ -64,6 +63,6 @@ def _step(
     for group in optimizer.param_groups:
         rate = {} if group.get("lr") is None else {"lr": max(float(group["lr"]), _LEAST_LEARNING_RATE)}
         groups.append({**group, **rate, "params": [weights[p] for p in group["params"] if p in weights]})
-    twin = copy.deepcopy(optimizer, {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)})
-    twin.step()
+    duplicate = copy.deepcopy(optimizer, {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)})
+    duplicate.step()
     return {weight: moved.detach() for weight, moved in weights.items()}

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 from transformers import EvalPrediction, PreTrainedModel
 
 from anychip.batching.padding import Padding
-from anychip.checks.weighting import IGNORED
+from anychip.batching.tensors import IGNORED
 
 HEAD = "choice_head"
 

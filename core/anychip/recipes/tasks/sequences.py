@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from anychip.checks.weighting import IGNORED
+from anychip.batching.tensors import IGNORED
 from anychip.errors import DataError, SettingError, describe
 from anychip.recipes.data.cache import Batch, TableFacts
 from anychip.recipes.models import Tokenizer

@@ -1,4 +1,4 @@
-"""The checks. Each takes a `Job`, and returns what it found or raises a `Fault`."""
+"""The checks. Each takes a `CheckJob`, and returns what it found or raises a `Fault`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def require(condition: object, fault: str) -> None:
 
 
 @dataclass(frozen=True)
-class Job:
+class CheckJob:
     """The argument of a check: the backend and the case to test."""
 
     backend: str | None

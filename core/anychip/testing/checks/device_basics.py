@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from anychip import discovery
-from anychip.batching import same_values
+from anychip.batching.tensors import same_values
 from anychip.contracts import Backend, CollectivesOffer, ModelParallelOffer, PrecisionOffer, Zero1Offer
 from anychip.contracts.offers import Offer
 from anychip.errors import describe
 from anychip.randomness import rng_state, set_rng_state
-from anychip.testing.checks import Fault, Job, require
+from anychip.testing.checks import CheckJob, Fault, require
 
 OfferT = TypeVar("OfferT", bound=Offer)
 _PETABYTE = 2**50
@@ -24,7 +24,7 @@ def _offers(hook: str, kind: type[OfferT], backend: Backend) -> list[OfferT]:
     return [found.offer for found in collected.offers]
 
 
-def start(job: Job) -> str:
+def start(job: CheckJob) -> str:
     """Start the backend, and report which optional checks its capabilities and all plugins' offers call for."""
     backend = job.runtime().backend
     capabilities = backend.capabilities
@@ -59,7 +59,7 @@ def _require_arrived(name: str, moved: torch.Tensor, original: torch.Tensor, bac
     require(torch.equal(moved.detach().cpu(), original), f"{name} has other values when it is read back")
 
 
-def placement(job: Job) -> str:
+def placement(job: CheckJob) -> str:
     backend = job.runtime().backend
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 6))
@@ -86,7 +86,7 @@ def placement(job: Job) -> str:
     return "weights, buffers and batches arrive unchanged, and tied weights stay tied"
 
 
-def fast_copies(job: Job) -> str:
+def fast_copies(job: CheckJob) -> str:
     backend = job.runtime().backend
     originals = [torch.full((2**18,), float(number)) for number in range(8)]
     pins = backend.capabilities.pinned_memory
@@ -96,7 +96,7 @@ def fast_copies(job: Job) -> str:
     return "batches arrive unchanged" + (" from pinned memory" if pins else "")
 
 
-def float64(job: Job) -> str:
+def float64(job: CheckJob) -> str:
     one = job.runtime().backend.move(torch.tensor([1 + 2**-40], dtype=torch.float64))
     require(
         (one * 2 - 2).cpu().item() == 2**-39,
@@ -105,7 +105,7 @@ def float64(job: Job) -> str:
     return "it keeps what float32 would lose"
 
 
-def random(job: Job) -> str:
+def random(job: CheckJob) -> str:
     backend = job.runtime().backend
 
     def draw(seed: int | None = None) -> torch.Tensor:
@@ -133,7 +133,7 @@ def random(job: Job) -> str:
     return "seeds and saved states repeat its draws"
 
 
-def out_of_memory(job: Job) -> str:
+def out_of_memory(job: CheckJob) -> str:
     backend = job.runtime().backend
     for other in (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), ValueError("no labels")):
         require(not backend.is_out_of_memory(other), f"is_out_of_memory() takes any error for one: {describe(other)}")

@@ -4,13 +4,13 @@ import sys
 from importlib import import_module
 
 from anychip import discovery
-from anychip.testing.checks import Job, require
+from anychip.testing.checks import CheckJob, require
 
 # Found at import, since a worker has loaded torch by the time that it checks a second backend.
 _PLUGINS_LOAD_TORCH = bool(discovery.backends()) and "torch" in sys.modules
 
 
-def probe(job: Job) -> str:
+def probe(job: CheckJob) -> str:
     require(
         not _PLUGINS_LOAD_TORCH,
         "listing the backends imports torch, which a plugin's module and its probe must not; to find which plugin "
@@ -21,7 +21,7 @@ def probe(job: Job) -> str:
     return found.reason
 
 
-def plan(job: Job) -> str:
+def plan(job: CheckJob) -> str:
     """Report the plan that a script would get in this environment. This serves `anychip doctor`, and is not a check."""
     runtime = import_module("anychip.runtime").Runtime()
     job.data.update(runtime.plan.to_dict())

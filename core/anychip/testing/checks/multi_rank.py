@@ -10,15 +10,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from anychip.checkpoints.files import load_weights
-from anychip.runtime import Runtime
-from anychip.testing.checks import TOLERANCE, Job, require
+from anychip.checkpoints.weights import load_weights
+from anychip.runtime.runtime import Runtime, engine_of
+from anychip.testing.checks import TOLERANCE, CheckJob, require
 
 _STEP_EXAMPLES = 7
 _MAX_NORM = 0.5
 
 
-def collectives(job: Job) -> str:
+def collectives(job: CheckJob) -> str:
     runtime = job.runtime()
     group, ranks = runtime.collectives, range(runtime.collectives.size)
     rank, size, total = group.rank, group.size, sum(ranks)
@@ -78,7 +78,7 @@ def _model_and_optimizer(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
 
-def _train(job: Job, runtime: Runtime) -> tuple[float, float]:
+def _train(job: CheckJob, runtime: Runtime) -> tuple[float, float]:
     """Train 3 steps. Return the error against one CPU process, and this rank's fraction of the optimizer state."""
     generator = torch.Generator().manual_seed(0)
     inputs, targets = (torch.randn(3 * _STEP_EXAMPLES, width, generator=generator) for width in (8, 4))
@@ -106,28 +106,28 @@ def _train(job: Job, runtime: Runtime) -> tuple[float, float]:
     errors = {name: float((output - after).norm() / (after - before).norm()) for name, output in outputs.items()}
     for name, error in errors.items():
         require(error < TOLERANCE, f"after 3 steps the {name} is {error:.1%} from that of one process on the CPU")
-    local = runtime._placed(model).sharding.local
+    local = engine_of(runtime).as_it_is(model).sharding.local
     held = sum(local(state["momentum_buffer"]).numel() for state in optimizer.state.values())
     return max(errors.values()), held / sum(weight.numel() for weight in expected.parameters())
 
 
-def data_parallel(job: Job) -> str:
+def data_parallel(job: CheckJob) -> str:
     return f"3 steps end within {_train(job, job.runtime())[0]:.0e} of one process on the CPU"
 
 
-def _sharded(job: Job, what: str, **layout: object) -> str:
+def _sharded(job: CheckJob, what: str, **layout: object) -> str:
     error, held = _train(job, job.runtime(**layout))
     require(held < 0.8, f"nothing is saved: this rank holds {held:.0%} of the {what}")
     return f"3 steps end within {error:.0e}, with {held:.0%} of the {what} on a rank"
 
 
-def zero_1(job: Job) -> str:
+def zero_1(job: CheckJob) -> str:
     return _sharded(job, "optimizer's state", zero_1=True)
 
 
-def tensor_parallel(job: Job) -> str:
+def tensor_parallel(job: CheckJob) -> str:
     return _sharded(job, "model", tensor_parallel_size=2, tensor_parallel_plan={"up": "colwise", "down": "rowwise"})
 
 
-def fully_shard(job: Job) -> str:
+def fully_shard(job: CheckJob) -> str:
     return _sharded(job, "model", fully_shard=True)

@@ -1,19 +1,20 @@
 """One step on the device against the CPU, in each precision."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from anychip.batching import to_device
-from anychip.checks.verification import MODEL_LOSSES, Finding, compare, significant_bits
-from anychip.contracts import ModelParallel
+from anychip.batching.tensors import Batch, to_device
+from anychip.checks.objective import Objective
+from anychip.checks.verification.comparison import Finding, compare
+from anychip.checks.verification.preparation import REAL_LOSS
+from anychip.checks.verification.tolerances import significant_bits
 from anychip.errors import AnychipError
-from anychip.runtime.runtime import Runtime, parts_of
-from anychip.runtime.verifying import subject_for
-from anychip.testing.checks import TOLERANCE, Job, Skip, require
+from anychip.runtime.runtime import Runtime, engine_of
+from anychip.testing.checks import TOLERANCE, CheckJob, Skip, require
 from anychip.testing.checks.tiny_models import FAMILIES, tiny_batch, tiny_model
 
 #: A matrix product's relative error is below this in fp32, and above it in any shorter format.
@@ -21,15 +22,13 @@ _FP32_ERROR = 2e-5
 _TINY_GRADIENT = 1e-10
 
 
-def _compare(runtime: Runtime, family: str, batch: Any = None, optimizer: Any = None) -> Finding:
-    model, backend = tiny_model(family), runtime.backend
-    backend.place(model)
-    losses = {"the loss": MODEL_LOSSES["the model's own loss"]}
-    updates = optimizer(model.parameters()) if optimizer else None
-    with backend.running(model):
-        return compare(
-            subject_for(parts_of(runtime), model, ModelParallel(), batch or tiny_batch(family), updates, losses)
-        )
+def _compare(
+    runtime: Runtime, family: str, batch: Batch = None, optimizer: Callable[..., torch.optim.Optimizer] | None = None
+) -> Finding:
+    placed = engine_of(runtime).place_model(model := tiny_model(family).train())
+    objective = Objective(placed=placed, optimizer=optimizer(model.parameters()) if optimizer else None)
+    with placed.running():
+        return compare(objective, batch or tiny_batch(family), {REAL_LOSS: objective.loss})
 
 
 def _require_passed(finding: Finding, what: str) -> None:
@@ -48,7 +47,7 @@ def _closest(findings: list[Finding], topic: str) -> str:
 @cache
 def _in_fp32(backend: str | None) -> dict[str, Finding]:
     """Three checks read one comparison, each for its own stage."""
-    runtime = Job(backend, "", Path()).runtime()
+    runtime = CheckJob(backend, "", Path()).runtime()
     optimizers = {"bert": torch.optim.AdamW, "llama": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1)}
     return {family: _compare(runtime, family, optimizer=optimizers[family]) for family in FAMILIES}
 
@@ -68,7 +67,7 @@ def _product_errors(runtime: Runtime) -> tuple[float, float]:
     return float((output - product).norm() / product.norm()), float((found - gradient).norm() / gradient.norm())
 
 
-def fp32(job: Job) -> str:
+def fp32(job: CheckJob) -> str:
     runtime = job.runtime()
     error, _ = _product_errors(runtime)
     require(
@@ -78,14 +77,14 @@ def fp32(job: Job) -> str:
     return f"a matrix product is within {error:.0e}"
 
 
-def forward(job: Job) -> str:
+def forward(job: CheckJob) -> str:
     for family, finding in _in_fp32(job.backend).items():
         if finding.stage in (None, "forward"):
             _require_passed(finding, family)
     return f"the losses of {' and '.join(FAMILIES)} agree with the CPU's"
 
 
-def backward(job: Job) -> str:
+def backward(job: CheckJob) -> str:
     findings = _in_fp32(job.backend)
     for family, finding in findings.items():
         if finding.stage == "backward":
@@ -93,26 +92,26 @@ def backward(job: Job) -> str:
     return f"their gradients are within {_closest(list(findings.values()), 'fp32')}"
 
 
-def optimizer(job: Job) -> str:
+def optimizer(job: CheckJob) -> str:
     for family, finding in _in_fp32(job.backend).items():
         _require_updated(finding, family)
     return "AdamW and SGD make the CPU's update from the same gradients"
 
 
-def fused_optimizer(job: Job) -> str:
+def fused_optimizer(job: CheckJob) -> str:
     _require_updated(_compare(job.runtime(), "bert", optimizer=partial(torch.optim.AdamW, fused=True)), "fused AdamW")
     return "fused AdamW makes the CPU's update"
 
 
-def large_shapes(job: Job) -> str:
+def large_shapes(job: CheckJob) -> str:
     runtime, findings = job.runtime(), []
-    for family, rows, tokens in (("bert", 300, 16), ("llama", 2, 512)):
-        findings.append(_compare(runtime, family, tiny_batch(family, rows, tokens)))
-        _require_passed(findings[-1], f"{family} on {rows} rows of {tokens} tokens")
-    return f"with 300 rows, and with 512 tokens, gradients are within {_closest(findings, 'fp32')}"
+    for family, examples, tokens in (("bert", 300, 16), ("llama", 2, 512)):
+        findings.append(_compare(runtime, family, tiny_batch(family, examples, tokens)))
+        _require_passed(findings[-1], f"{family} on {examples} examples of {tokens} tokens")
+    return f"with 300 examples, and with 512 tokens, gradients are within {_closest(findings, 'fp32')}"
 
 
-def recomputation(job: Job) -> str:
+def recomputation(job: CheckJob) -> str:
     backend, gradients = job.runtime().backend, []
     for recomputes in (False, True):
         model = tiny_model("bert", dropout=0.2).train()
@@ -136,15 +135,15 @@ def recomputation(job: Job) -> str:
     return "activation checkpointing repeats dropout's draws"
 
 
-def precision(job: Job) -> str:
+def precision(job: CheckJob) -> str:
     name, runtime = job.case, job.runtime(precision=job.case)
-    chosen = parts_of(runtime).precision
-    bits = significant_bits(name, chosen)
+    chosen = engine_of(runtime).precision
+    bits = significant_bits(chosen)
     error, tiny_error = _product_errors(runtime)
     require(error > _FP32_ERROR, f"a matrix product is as exact as in fp32, so autocast() does not compute in {name}")
     require(error < 2.0 ** (2 - bits), f"a matrix product is off by {error:.0e}, too much for {bits} significant bits")
     require(
-        tiny_error < 0.5 or chosen.needs_loss_scaling,
+        tiny_error < 0.5 or chosen.loss_scale is not None,
         f"gradients of {_TINY_GRADIENT:.0e} are lost, and it does not declare needs_loss_scaling",
     )
     findings = [_compare(runtime, family) for family in FAMILIES]

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from anychip import discovery
 from anychip.runtime import Runtime
-from anychip.testing.checks import TOLERANCE, Job, Skip, require
+from anychip.testing.checks import TOLERANCE, CheckJob, Skip, require
 from anychip.testing.checks.tiny_models import FAMILIES, tiny_batch, tiny_model
 from anychip.trainer import Trainer, TrainingArguments
 
@@ -45,7 +45,7 @@ def _distance(found: torch.Tensor, expected: torch.Tensor, start: torch.Tensor) 
     return float((found - expected).norm() / (expected - start).norm())
 
 
-def training(job: Job) -> str:
+def training(job: CheckJob) -> str:
     errors = []
     for family in FAMILIES:
         expected, batch = tiny_model(family), tiny_batch(family)
@@ -65,20 +65,20 @@ def training(job: Job) -> str:
     return f"{_STEPS} steps of {' and '.join(FAMILIES)} end within {max(errors):.0e} of the CPU's, and evaluate alike"
 
 
-def _resumed_distance(job: Job, elsewhere: Mapping[str, object], dropout: float) -> float:
+def _resumed_distance(job: CheckJob, elsewhere: Mapping[str, object], dropout: float) -> float:
     first, second, model = job.folder / "first", job.folder / "second", tiny_model("bert", dropout)
     _train(job.runtime(), model, first, _ADAMW)
     _train(job.runtime(**elsewhere), tiny_model("bert", dropout), second, _ADAMW, resume=first / "checkpoint-2")
     return _distance(*(_weights(model, folder) for folder in (second, first, first / "checkpoint-2")))
 
 
-def resume(job: Job) -> str:
+def resume(job: CheckJob) -> str:
     error = _resumed_distance(job, {}, dropout=0.2)
     require(error < TOLERANCE, f"a resumed run with dropout is {error:.1%} from one that never stopped")
     return "a resumed run with dropout ends as one that never stopped"
 
 
-def resume_on_cpu(job: Job) -> str:
+def resume_on_cpu(job: CheckJob) -> str:
     if not any(info.name == "cpu" and info.available for info in discovery.backends()):
         raise Skip("needs the cpu backend, which is not loaded")
     error = _resumed_distance(job, {"backend": "cpu", "backend_options": {}}, dropout=0.0)

@@ -1,0 +1,196 @@
+"""A user's data loader, with each batch divided among the ranks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from anychip.batching.cursor import DataCursor, Position
+from anychip.batching.indexed import IndexedSteps
+from anychip.batching.prebatched import PrebatchedSteps
+from anychip.batching.regrouped import RememberingCollator
+from anychip.batching.step_layout import StepLayout
+from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource
+from anychip.batching.streamed import StreamedSteps, stream_loader
+from anychip.batching.tensors import Batch, map_tensors, tensors_in, to_device
+from anychip.contracts import Backend, Collectives, Groups
+from anychip.errors import DataError, warn
+from anychip.randomness import RngState
+
+T = TypeVar("T")
+
+
+@dataclass
+class CurrentBatch:
+    """What is known of the batch in hand. A loader or a step sets it, and backward and gathering read it."""
+
+    #: The factor on its loss that makes the average over ranks the loss of the full step.
+    weight: float = 1.0
+    #: It only keeps this rank in step with the others, and its examples do not count.
+    is_filler: bool = False
+    #: A loader has ended that gave the ranks unequal parts, so a batch kept from it has lost its weight.
+    is_stale: bool = False
+    #: From a loader: the batch as it was collated, by what, and each tensor on the device with its original.
+    collated: MicroBatch | None = None
+    collate: Collate | None = None
+    originals: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+
+    def gather(self, data: Batch, group: Collectives) -> Batch:
+        """Join the ranks' results for this batch: each example once, in order."""
+        kept = slice(0 if self.is_filler else None)
+        return map_tensors(lambda tensor: group.all_gather(torch.atleast_1d(tensor)[kept]), data)
+
+
+def first_of_any_rank(own: Sequence[T], group: Collectives) -> T | None:
+    """The first item of the first rank that has any. All ranks call this together."""
+    having = group.all_gather_object(bool(own))
+    if not any(having):
+        return None
+    source = having.index(True)
+    return group.broadcast_object(own[0] if source == group.rank else None, source)
+
+
+def own_or_filler(own: Sequence[MicroBatch], group: Collectives) -> MicroBatch:
+    """This rank's first micro-batch or, if it has none, another's: a sharded model runs only if all ranks run it."""
+    filler = None if all(group.all_gather_object(bool(own))) else first_of_any_rank(own, group)
+    return own[0] if own or filler is None else replace(filler, weight=0.0)
+
+
+class PreparedLoader:
+    """Yields this rank's part of each batch, on the device. Other attributes are the original loader's."""
+
+    def __init__(
+        self,
+        loader: Iterable[Batch],
+        backend: Backend,
+        groups: Groups,
+        current: CurrentBatch,
+        *,
+        size_is_per_rank: bool = False,
+        split_stream: bool | None = None,
+        collate: Collate | None = None,
+    ) -> None:
+        self._loader = loader
+        self._backend = backend
+        self._groups = groups
+        self._current = current
+        self._split_stream = split_stream
+        self._collate = collate
+        self._sources: dict[StepLayout, StepSource] = {}
+        ranks, size = groups.data.size, getattr(loader, "batch_size", None) or 1
+        #: One micro-batch for each rank in each step.
+        self.layout = StepLayout(
+            step_size=size * ranks if size_is_per_rank else size,
+            micro_batch_size=size,
+            ranks=ranks,
+            drop_last=getattr(loader, "drop_last", False),
+        )
+        # Counted while all ranks are here, since a progress bar asks on only one.
+        self._length = self.steps(self.layout).count
+        self.resume(Position(), None)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader":
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def steps(self, layout: StepLayout) -> StepSource:
+        """The same data in steps of another layout. They are kept, and with them any persistent workers."""
+        if layout not in self._sources:
+            self._sources[layout] = self._new_source(layout)
+        return self._sources[layout]
+
+    def stop_workers(self) -> None:
+        for source in self._sources.values():
+            source.stop_workers()
+
+    def keep_last(self) -> None:
+        """Include an incomplete last batch, whatever the original loader does."""
+        self.layout = replace(self.layout, drop_last=False)
+        self._length = self.steps(self.layout).count
+
+    def _new_source(self, layout: StepLayout) -> StepSource:
+        loader, group = self._loader, self._groups.data
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None or _is_distributed(loader, group.size):
+            return PrebatchedSteps(loader, layout, group)
+        collate = RememberingCollator(self._collate or loader.collate_fn)
+        pin = loader.pin_memory and self._backend.capabilities.pinned_memory
+        if not isinstance(loader.dataset, IterableDataset):
+            return IndexedSteps(loader, layout, group, collate, pin)
+        if group.size == 1 and loader.num_workers and layout.step_size == layout.micro_batch_size:
+            # Nothing has to be pooled, so the workers can collate.
+            batching = {"batch_size": layout.micro_batch_size, "drop_last": layout.drop_last}
+            return PrebatchedSteps(stream_loader(loader, collate_fn=collate, pin_memory=pin, **batching), layout, group)
+        return StreamedSteps(loader, layout, group, collate, self._split_stream)
+
+    def synchronized(self, step: Step) -> Step:
+        """Give the ranks that share a model the same micro-batches, whatever randomness went into them."""
+        group = self._groups.tensor
+        if group.size == 1:
+            return step
+        # Their dropout masks must agree too, or the weights that they replicate would drift apart.
+        step, host, device = group.broadcast_object((step, torch.get_rng_state(), self._backend.rng_state()))
+        self._backend.set_rng_state(device)
+        torch.set_rng_state(host)
+        return step
+
+    def resume(self, position: Position, generators: RngState | None) -> None:
+        """Have the next pass over the loader begin at `position`."""
+        self.cursor = DataCursor(self.steps(self.layout), self._backend, position, generators)
+        if not position.rows:  # Otherwise the epoch is opened from the generators that it first had.
+            self.cursor.restore_generators()
+        #: The number of the epoch that the next pass over the loader reads, or finishes after a resume.
+        self.next_epoch = position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self.next_epoch = epoch
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError("This loader reads a stream, whose length is not known.")
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self.cursor.resumed or self.cursor.position.epoch != self.next_epoch:
+            self.resume(Position(self.next_epoch), None)
+        self.next_epoch += 1
+        cursor, group, uneven = self.cursor, self._groups.data, False
+        try:
+            for step in map(self.synchronized, cursor.open_epoch(read_ahead=False)):
+                uneven = uneven or step.size % group.size != 0
+                cursor.advance(step)
+                yield self._hand_out(step)
+            cursor.end_epoch()
+        finally:
+            vars(self._current).update(vars(CurrentBatch(is_stale=uneven)))
+
+    def _hand_out(self, step: Step) -> Batch:
+        group = self._groups.data
+        own = own_or_filler(step.micro_batches, group)
+        batch = to_device(own.batch, self._backend)
+        current = CurrentBatch(
+            weight=sum(each.size for each in step.micro_batches) * group.size / step.size,
+            is_filler=not step.micro_batches,
+            collated=own,
+            collate=getattr(self._loader, "collate_fn", None),
+            originals=dict(zip(tensors_in(batch), tensors_in(own.batch), strict=False)),
+        )
+        vars(self._current).update(vars(current))
+        return batch
+
+
+def _is_distributed(loader: Loader, ranks: int) -> bool:
+    """Whether the loader already gives each rank its own examples."""
+    sampler = loader.sampler
+    if not isinstance(sampler, DistributedSampler):
+        return False
+    if sampler.num_replicas != ranks:
+        raise DataError(
+            f"The DistributedSampler deals examples to {sampler.num_replicas} ranks, but {ranks} see different "
+            "examples. Remove it: anychip divides the examples itself."
+        )
+    if repeated := max(0, sampler.total_size - len(loader.dataset)):  # type: ignore[arg-type]
+        warn(f"The DistributedSampler repeats {repeated} examples. Remove it, and anychip uses each example once.")
+    return True

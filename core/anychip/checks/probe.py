@@ -1,0 +1,193 @@
+"""Runs passes that leave no trace, and compares their results. Every check computes its passes here."""
+
+import copy
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from anychip.attributes import replaced
+from anychip.batching.tensors import Batch, map_tensors, same_values
+from anychip.checks.objective import Objective
+from anychip.errors import describe
+from anychip.layout.forward_scope import ContextFactory
+from anychip.layout.placed_optimizer import optimized_weights
+from anychip.layout.together import failing_together
+from anychip.randomness import restoring_rng, rng_state
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+HOST = torch.device("cpu")
+#: The relative error in fp32 is below 1e-5 when two passes compute the same, and above 1e-4 when they do not.
+_TOLERANCE = 5e-5
+_HALF_PRECISION_TOLERANCE = 5e-2
+_SKETCH_SIZE = 2048
+
+
+class PassFailed(Exception):
+    """Raised on every rank when a probe's pass has failed on any."""
+
+    def __init__(self, reason: str, out_of_memory: bool = False) -> None:
+        super().__init__(reason)
+        self.out_of_memory = out_of_memory
+
+
+class Probe:
+    """An objective on its placed model or on a copy. All ranks make the same calls, and get the same answers."""
+
+    def __init__(self, objective: Objective, model: nn.Module | None = None) -> None:
+        self.objective = objective
+        self.placed = placed = objective.placed
+        self.model = placed.model if model is None else model
+        self.world = placed.mesh.world
+        self.tolerance = _HALF_PRECISION_TOLERANCE if placed.has_half_precision_weights else _TOLERANCE
+        #: Whether a pass drew random numbers although dropout was off, as NEFTune does.
+        self.drew_noise = False
+        #: Set to run in evaluation mode, which silences most such noise.
+        self.in_evaluation_mode = False
+
+    @contextmanager
+    def undisturbed(self, *, mixed: bool = False) -> Iterator[None]:
+        """The context of one pass: without dropout, in fp32 unless `mixed`, and leaving no trace but gradients."""
+        objective, backend = self.objective, self.placed.backend
+        with restoring_rng(backend), repeatable(self.model), objective.probing(), ExitStack() as in_fp32:
+            if not mixed:
+                in_fp32.enter_context(self.placed.precision.suspended())
+                in_fp32.enter_context(backend.exact())
+            objective.set_mode(self.model)
+            if self.in_evaluation_mode:
+                self.model.eval()
+            before = rng_state(backend)
+            with torch.set_grad_enabled(objective.training):
+                yield
+            self.drew_noise = self.drew_noise or not same_values(before, rng_state(backend))
+
+    def failing_together(self) -> AbstractContextManager[None]:
+        """A context in which an error on any rank is a `PassFailed` on all."""
+
+        def explain(error: Exception) -> PassFailed:
+            logger.debug("A probe's pass failed", exc_info=True)
+            is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            reason = describe(error).splitlines()[0][:200]
+            return PassFailed(reason, is_full or self.placed.backend.is_out_of_memory(error))
+
+        return failing_together(self.world, explain=explain)
+
+    def run(self, compute: Callable[[Batch], T], batch: Batch, around: ContextFactory = nullcontext) -> T:
+        """Compute something from a copy of the batch, and put back the gradients that the weights had."""
+        weights = [*self.model.parameters(), *optimized_weights(self.objective.optimizer)]
+        with self.failing_together(), gradients_set_aside(weights), self.undisturbed(), around():
+            return compute(map_tensors(torch.clone, batch))
+
+    def measure(self, batch: Batch, around: ContextFactory = nullcontext) -> torch.Tensor:
+        """A sketch of the batch's gradients in training, and its loss in evaluation."""
+        return self.run(self._gradients_or_loss, batch, around)
+
+    def _gradients_or_loss(self, batch: Batch) -> torch.Tensor:
+        objective, local = self.objective, self.placed.sharding.local
+        loss = (
+            objective.step_loss(batch) if self.model is self.placed.model else objective.loss(self.model, batch, HOST)
+        )
+        if not objective.training:
+            return loss.cpu().double()
+        loss.backward()
+        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
+        gradients = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained)
+        return torch.cat([sketch(local(gradient).to_dense(), _SKETCH_SIZE) for gradient in gradients]).double()
+
+    def norm(self, result: torch.Tensor) -> float:
+        """The norm over all ranks, each of which may hold another shard of the result."""
+        return math.sqrt(self.world.sum_numbers([float(result.double().square().sum())])[0])
+
+    def is_finite(self, *results: torch.Tensor) -> bool:
+        return all(math.isfinite(self.norm(result)) for result in results)
+
+    def error(self, found: torch.Tensor, expected: torch.Tensor) -> float:
+        """The relative error of `found`, which is infinite if it has another shape."""
+        difference = found.double() - expected.double() if found.shape == expected.shape else torch.tensor(math.inf)
+        return relative(self.norm(difference), self.norm(expected))
+
+    def agree(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        return self.error(found, expected) <= self.tolerance
+
+
+def decide(objective: Objective, check: Callable[[Probe], T], passed: Callable[[T], bool | None]) -> T:
+    """Run a check on the cheapest probe that can run it. `passed` gives `None` for one that could not be run."""
+    for probe in _probes(objective):
+        found = check(probe)
+        if objective.training and not passed(found) and any(probe.world.all_gather_object(probe.drew_noise)):
+            probe.in_evaluation_mode = True
+            found = check(probe)
+        if passed(found) is not None:
+            break
+    return probe.world.broadcast_object(found)
+
+
+def _probes(objective: Objective) -> Iterator[Probe]:
+    """A device that compiles each shape would spend minutes on a probe, so a copy on the host goes first."""
+    placed, model = objective.placed, objective.placed.model
+    is_plain = all(placed.sharding.local(weight) is weight for weight in model.parameters())
+    if placed.backend.capabilities.static_shapes and is_plain:
+        on_host = {id(buffer): buffer.cpu().clone() for buffer in model.buffers()}
+        on_host |= {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in model.parameters()}
+        yield Probe(objective, copy.deepcopy(model, on_host))
+    yield Probe(objective)
+
+
+@contextmanager
+def repeatable(model: nn.Module) -> Iterator[None]:
+    """Turn dropout off, and afterwards restore it together with the modes and the buffers."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            rates = [name for name, value in vars(module).items() if _is_dropout_rate(module, name, value)]
+            undo.enter_context(replaced(module, **dict.fromkeys(rates, 0.0)))
+            undo.callback(setattr, module, "training", module.training)
+            # BigBird gives up its sparse attention for good when it meets a short example.
+            if set_attention_type := getattr(module, "set_attention_type", None):
+                undo.callback(set_attention_type, module.attention_type)
+            for name, buffer in module.named_buffers(recurse=False):
+                undo.callback(_restore_buffer, module, name, buffer, buffer.clone())
+        yield
+
+
+def _is_dropout_rate(module: nn.Module, name: str, value: object) -> bool:
+    return isinstance(value, float) and ("drop" in name or (name == "p" and "Dropout" in type(module).__name__))
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: torch.Tensor, saved: torch.Tensor) -> None:
+    # A buffer that was replaced is a cache, which its module knows best, unless it is saved with the model.
+    if getattr(module, name) is buffer or name not in module._non_persistent_buffers_set:
+        buffer.detach().copy_(saved)
+        setattr(module, name, buffer)
+
+
+@contextmanager
+def gradients_set_aside(weights: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Clear the gradients for a while. A probe may run in the middle of a step."""
+    before = {weight: weight.grad for weight in weights}
+    try:
+        for weight in before:
+            weight.grad = None
+        yield
+    finally:
+        for weight, gradient in before.items():
+            weight.grad = gradient
+
+
+def sketch(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """About `size` evenly spaced elements, on the host, so that a large model's results take little room."""
+    flat = tensor.detach().reshape(-1)
+    return flat[:: len(flat) // size | 1].to("cpu", torch.float32, copy=True)
+
+
+def relative(difference: float, size: float) -> float:
+    """A difference as a share of a size. NaN counts as infinitely far."""
+    if difference == 0:
+        return 0.0
+    return difference / size if size > 0 and math.isfinite(difference) else math.inf

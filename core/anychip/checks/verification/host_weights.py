@@ -1,0 +1,51 @@
+"""A model's weights as the CPU reference needs them: on the host, unsharded, and in fp32."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from anychip.layout.mixed_precision import widened
+from anychip.layout.placed_model import PlacedModel, StateDict
+
+
+def host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return widened(tensor.detach().to("cpu", copy=True))
+
+
+class HostWeights:
+    """Lent to the unsharded model's own modules for a pass, since a loss may hold a reference to those."""
+
+    def __init__(self, unsharded: nn.Module, placed: PlacedModel) -> None:
+        self.model = unsharded
+        self.by_name: dict[str, nn.Parameter] = {}
+        self._by_original: dict[torch.Tensor, nn.Parameter] = {}
+        placed.sharding.release(placed.model)
+        for name, original in unsharded.named_parameters():
+            weight = placed.model.get_parameter(name)
+            full = nn.Parameter(host_copy(placed.sharding.gather(name, weight)), weight.requires_grad)
+            self.by_name[name] = self._by_original[original] = full
+
+    def _lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._by_original[tensor] if tensor in self._by_original else host_copy(tensor)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Afterwards every attribute is as it was, so no cache that was filled on the host stays."""
+        tables = [table for each in self.model.modules() for table in (vars(each), each._parameters, each._buffers)]
+        originals = [dict(table) for table in tables]
+        try:
+            for table in tables:
+                table.update({name: self._lend(t) for name, t in table.items() if isinstance(t, torch.Tensor)})
+            yield
+        finally:
+            for table, original in zip(tables, originals, strict=True):
+                table.clear()
+                table.update(original)
+
+    def take_gradients(self) -> StateDict:
+        gradients = {name: weight.grad.to_dense() for name, weight in self.by_name.items() if weight.grad is not None}
+        for weight in self.by_name.values():
+            weight.grad = None
+        return gradients

@@ -1,0 +1,1 @@
+"""How the ranks are arranged, and a model and its optimizer as they are placed on them."""

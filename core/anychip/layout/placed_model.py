@@ -1,0 +1,157 @@
+"""A model on the device and the mesh: how it is run, and how its shards become a full state dict."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from anychip.attributes import replaced
+from anychip.contracts import Backend, DataParallel, DataParallelOptions, ModelParallel
+from anychip.layout.mesh import Mesh
+from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
+from anychip.layout.running_statistics import running_buffers
+from anychip.plan import Plan
+
+StateDict = dict[str, torch.Tensor]
+
+
+@dataclass
+class _WrapperUse:
+    """What has gone through the data-parallel wrapper in this step."""
+
+    accumulating: bool = False
+    averaged: bool = False
+
+    def note_forward(self, *_: object) -> None:
+        if torch.is_grad_enabled():
+            self.averaged = not self.accumulating
+
+
+@dataclass(eq=False)
+class PlacedModel:
+    model: nn.Module
+    sharding: ModelParallel
+    backend: Backend
+    mesh: Mesh
+    precision: MixedPrecision
+    plan: Plan
+
+    def __post_init__(self) -> None:
+        self._data_parallel: DataParallel | None = None
+        self._wrapped: set[torch.Tensor] = set()
+        self._use = _WrapperUse()
+        self._is_running = False
+        # Some buffers hold infinity by design, such as a mask or the minimum of nothing yet.
+        buffers = self._running_buffers().items()
+        self._finite_buffers = {name for name, each in buffers if not each.is_meta and each.cpu().isfinite().all()}
+
+    @property
+    def has_half_precision_weights(self) -> bool:
+        return any(weight.dtype in HALF_PRECISION for weight in self.model.parameters())
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enter the backend's context for computing with the model, unless it is active already."""
+        with nullcontext() if self._is_running else self.backend.running(self.model), replaced(self, _is_running=True):
+            yield
+
+    def release_memory(self) -> None:
+        """Free what a pass that ran out of memory has left behind."""
+        gc.collect()
+        self.backend.release_memory()
+
+    def for_training(self, options: DataParallelOptions, *, during_backward: bool = True) -> nn.Module:
+        """The module to call in training, which averages gradients during backward where it can."""
+        group = self.mesh.data
+        if group.size == 1 or self.sharding.averages_gradients:
+            return self.model
+        trained = {weight for weight in self.model.parameters() if weight.requires_grad}
+        if during_backward and trained and not self.mesh.shards_models and self._data_parallel is None:
+            _use_non_reentrant_checkpoints(self.model)
+            self._data_parallel, self._wrapped = group.data_parallel(self.model, options), trained
+            if self._data_parallel:
+                self._data_parallel.module.register_forward_pre_hook(self._use.note_forward)
+        wrapper = self._data_parallel if during_backward else None
+        when = "during backward" if wrapper else "after backward"
+        self.plan.record("gradient averaging", when, f"once a step, over {group.size} ranks")
+        return wrapper.module if wrapper else self.model
+
+    def stop_training(self) -> None:
+        """Drop the data-parallel wrapper, since two must not listen to the same gradients."""
+        self._data_parallel = None
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with (
+            replaced(self._use, accumulating=True),
+            self._data_parallel.no_sync() if self._data_parallel else nullcontext(),
+        ):
+            yield
+
+    def take_averaged(self) -> set[torch.Tensor]:
+        """The weights whose gradients backward has averaged in this step.
+
+        The wrapper misses those that were unfrozen since it was made, and all if the loss called the bare model.
+        """
+        if self.sharding.averages_gradients:
+            return set(self.model.parameters())
+        averaged, self._use.averaged = self._use.averaged, False
+        return self._wrapped if averaged else set()
+
+    @torch.no_grad()
+    def non_finite_tensors(self) -> list[str]:
+        """The names of the trained weights and running statistics that hold NaN or infinity on this rank."""
+        self.sharding.release(self.model)
+        local = {name: self.sharding.local(p) for name, p in self.model.named_parameters() if p.requires_grad}
+        local |= {name: each for name, each in self._running_buffers().items() if name in self._finite_buffers}
+        held = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in local.items() if t.numel()}
+        extremes = [torch.stack(tensor.aminmax()) for tensor in held.values()]
+        self.backend.end_step()
+        return [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
+
+    def _running_buffers(self) -> StateDict:
+        buffers = {name: getattr(*place) for name, place in running_buffers(self.model).items()}
+        return {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
+
+    def full_state_dict(self, keep: bool) -> StateDict:
+        """The state of the unsharded model, on the host. All ranks call this, and those that `keep` get it."""
+        self.sharding.release(self.model)
+        return host_state_dict(self.model, self.sharding.gather, keep)
+
+    @contextmanager
+    def accepting_full_weights(self) -> Iterator[None]:
+        """Let any loader that calls `load_state_dict`, such as PEFT's, load into a sharded model."""
+        self.sharding.release(self.model)
+
+        def scatter(model: nn.Module, state: StateDict, *_: object) -> None:
+            for name, parameter in model.named_parameters(remove_duplicate=False):
+                if name in state:
+                    state[name] = self.sharding.scatter(name, state[name], parameter)
+
+        with self.model.register_load_state_dict_pre_hook(scatter):
+            yield
+
+
+def host_state_dict(
+    model: nn.Module, gather: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, full: full, keep: bool = True
+) -> StateDict:
+    gathered: dict[int, torch.Tensor] = {}
+    state = model.state_dict(keep_vars=True)
+    for name, value in state.items():
+        # Tied weights stay one tensor, which is how save_pretrained knows them.
+        if id(value) not in gathered and isinstance(value, torch.Tensor):
+            full = gather(name, value)
+            gathered[id(value)] = full.detach().cpu() if keep else value
+    return {name: gathered.get(id(value), value) for name, value in state.items()} if keep else {}
+
+
+def _use_non_reentrant_checkpoints(model: nn.Module) -> None:
+    """Replace reentrant activation checkpointing, which hides from data parallel which weights were used."""
+    for module in model.modules():
+        function = vars(module).get("_gradient_checkpointing_func")
+        if isinstance(function, partial):
+            vars(module)["_gradient_checkpointing_func"] = partial(function, use_reentrant=False)

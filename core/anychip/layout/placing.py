@@ -1,0 +1,123 @@
+"""Puts a model on the device and the mesh, in one fixed order."""
+
+import copy
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from anychip.batching.tensors import warn_of_float64
+from anychip.contracts import Backend, Collectives, ModelParallel
+from anychip.errors import SettingError
+from anychip.layout.mesh import Mesh
+from anychip.layout.together import require_agreement
+from anychip.portable.buckets import in_buckets
+
+logger = logging.getLogger(__name__)
+
+_SHARDING = "_anychip_sharding"
+#: Placing may replace a parameter that an optimizer holds, so this attribute of the old one points to the new.
+SUCCESSOR = "_anychip_successor"
+
+
+@dataclass(frozen=True)
+class ShardingRecord:
+    """Kept on a sharded model, since its sharding outlives the runtime."""
+
+    #: The tensor-parallel size, and whether it is fully sharded.
+    layout: tuple[int, bool]
+    sharding: ModelParallel
+    #: A copy from before the sharding, without weights, if one was wanted and could be made.
+    unsharded: nn.Module | None
+
+
+def sharding_record(model: nn.Module) -> ShardingRecord | None:
+    return getattr(model, _SHARDING, None)
+
+
+def place(model: nn.Module, backend: Backend, mesh: Mesh, *, keep_unsharded: bool) -> None:
+    """Give all ranks the same weights, then move or shard the model."""
+    layout = (mesh.tensor.size, mesh.fully_shard)
+    if record := sharding_record(model):
+        if record.layout != layout or not mesh.shards_models:
+            raise SettingError("This model is already sharded in another layout. Save it, and load it again.")
+        return
+    before = dict(model.named_parameters())
+    if mesh.world.size > 1:
+        _start_from_equal_weights(model, mesh.world)
+        backend.end_step()
+    if mesh.new_model_parallel is None:
+        move_to_device(model, backend)
+    else:
+        _refuse_prompt_learning(model)
+        _cast_float64(model, backend)
+        unsharded = _copy_without_weights(model) if keep_unsharded else None
+        sharding = mesh.new_model_parallel()
+        sharding.shard(model)
+        vars(model)[_SHARDING] = ShardingRecord(layout, sharding, unsharded)
+        for module in model.modules():
+            if hasattr(type(module), "save_pretrained"):
+                vars(module)["save_pretrained"] = partial(_save_only_full_weights, module.save_pretrained)
+    for name, weight in model.named_parameters():
+        if before.get(name, weight) is not weight:
+            setattr(before[name], SUCCESSOR, weight)
+
+
+def move_to_device(model: nn.Module, backend: Backend) -> None:
+    if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.
+        _cast_float64(model, backend)
+        backend.place(model)
+
+
+def _cast_float64(model: nn.Module, backend: Backend) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.dtype is torch.float64 and not backend.capabilities.float64:
+            warn_of_float64(name, backend)
+            tensor.data = tensor.data.float()
+
+
+def _start_from_equal_weights(model: nn.Module, world: Collectives) -> None:
+    """Broadcast rank 0's weights, since a new head is random and a script may seed each rank differently."""
+    weights = list(model.parameters())
+    shapes = repr([(tuple(weight.shape), weight.dtype, weight.requires_grad) for weight in weights])
+    digest = hashlib.sha256(shapes.encode()).hexdigest()[:8]
+    require_agreement(world, {"the model": f"{sum(w.numel() for w in weights):,} parameters (shapes {digest})"})
+    if to_dict := getattr(getattr(model, "config", None), "to_dict", None):
+        settings = to_dict().items()
+        require_agreement(world, {f"config.{k}": repr(v) for k, v in settings if "_name_or_path" not in f"{k}{v}"})
+    # Under `accelerate launch --use_fsdp`, only rank 0 loads the weights.
+    for weight in weights:
+        if weight.is_meta and world.rank > 0:
+            empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
+            torch.utils.swap_tensors(weight, empty)
+    in_buckets([*weights, *model.buffers()], world.broadcast)
+
+
+def _refuse_prompt_learning(model: nn.Module) -> None:
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise SettingError(
+            "PEFT cannot save a learnt prompt or prefix from a sharded model. Use LoRA, or drop fully_shard and "
+            "tensor_parallel_size."
+        )
+
+
+def _copy_without_weights(model: nn.Module) -> nn.Module | None:
+    empty = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
+    try:
+        return copy.deepcopy(model, empty)
+    except Exception:
+        logger.debug("The model could not be copied", exc_info=True)
+        return None
+
+
+def _save_only_full_weights(save: Callable[..., object], *args: object, **keywords: object) -> object:
+    if keywords.get("state_dict") is None:
+        raise SettingError(
+            "This model is sharded, so save_pretrained would write only one rank's shard. Call "
+            "trainer.save_model(folder) or runtime.save(folder, model) on every rank."
+        )
+    return save(*args, **keywords)

@@ -1,0 +1,172 @@
+"""Turns a request into the objects that run it. This is the last place where a hook is called."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from weakref import WeakSet
+
+import torch
+from torch import nn
+
+from anychip import discovery
+from anychip.arguments.choices import Choices
+from anychip.arguments.keywords import to_request, with_environment
+from anychip.batching.prepared_loader import CurrentBatch
+from anychip.checks.objective import Objective
+from anychip.checks.verification.verifier import Verifier
+from anychip.contracts import Backend, Context, ModelParallel, Processes, Request
+from anychip.errors import AnychipError, BackendError, SettingError, describe
+from anychip.layout.mesh import Mesh, build_mesh
+from anychip.layout.mixed_precision import MixedPrecision
+from anychip.layout.placed_model import PlacedModel
+from anychip.layout.placed_optimizer import PlacedOptimizer, place_optimizer
+from anychip.layout.placing import place, sharding_record
+from anychip.layout.ranks import find_processes
+from anychip.layout.together import require_agreement
+from anychip.plan import Plan
+from anychip.portable.torch_collectives import SingleProcess
+from anychip.runtime.step.active_speedups import ActiveSpeedups, SpeedupOffers
+from anychip.runtime.step.findings import Findings
+from anychip.runtime.step.memory_limit import MemoryLimit
+from anychip.runtime.step.skipped_steps import SkipWatch
+from anychip.runtime.step.training_step import StepListener, TrainingStep
+from anychip.runtime.step.update import Updater, weighted
+
+_SHARED_SETTINGS = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "verify", "speedups")
+_newest_backend: Backend | None = None
+
+
+@dataclass(kw_only=True)
+class Engine:
+    """What a `Runtime` and a Trainer both run on."""
+
+    #: What was asked for in code, and that together with the environment.
+    explicit: Choices
+    choices: Choices
+    request: Request
+    plan: Plan
+    backend: Backend
+    precision: MixedPrecision
+    mesh: Mesh
+    verifier: Verifier
+    speedups: SpeedupOffers
+    current: CurrentBatch = field(default_factory=CurrentBatch)
+    #: The models of Trainers on this engine, which `Runtime.save` and `Runtime.load` take unprepared.
+    trainer_models: WeakSet[nn.Module] = field(default_factory=WeakSet)
+
+    def place_model(self, model: nn.Module) -> PlacedModel:
+        """All ranks call this together."""
+        place(model, self.backend, self.mesh, keep_unsharded=self.verifier.is_wanted)
+        return self.as_it_is(model)
+
+    def as_it_is(self, model: nn.Module) -> PlacedModel:
+        """Describe a model with the sharding that it has now, without moving it or communicating."""
+        sharding = record.sharding if (record := sharding_record(model)) else ModelParallel()
+        return PlacedModel(model, sharding, self.backend, self.mesh, self.precision, self.plan)
+
+    def place_optimizer(self, optimizer: torch.optim.Optimizer, models: Sequence[PlacedModel]) -> PlacedOptimizer:
+        """All ranks call this together."""
+        return place_optimizer(optimizer, models, self.backend, self.mesh, self.plan)
+
+    def training_step(
+        self,
+        objective: Objective,
+        optimizer: PlacedOptimizer,
+        findings: Findings,
+        watch: SkipWatch,
+        plan: Plan,
+        *,
+        retries: bool,
+        advice: str,
+        listener: StepListener | None = None,
+    ) -> TrainingStep:
+        """With `retries`, a step that runs out of memory is redone. If it cannot be, the error gives `advice`."""
+        return TrainingStep(
+            objective=objective,
+            findings=findings,
+            limit=MemoryLimit(objective, findings.rows_that_fit, plan, retries=retries, advice=advice),
+            speedups=ActiveSpeedups(self.speedups, objective, plan),
+            updater=self.updater(optimizer),
+            watch=watch,
+            verifier=self.verifier,
+            current=self.current,
+            plan=plan,
+            listener=listener or StepListener(),
+        )
+
+    def updater(self, optimizer: PlacedOptimizer) -> Updater:
+        return Updater(optimizer, self.backend, self.precision)
+
+    def backward(self, loss: torch.Tensor, weight: float, **keywords: object) -> None:
+        """Add the gradients of the weighted and scaled loss."""
+        if self.mesh.shards_models and hasattr(loss, "placements"):
+            raise SettingError(
+                "The loss reads a sharded weight outside the model's forward pass, and would see only this rank's "
+                "shard. Use weight_decay for a penalty on weights, or zero_1=True, which does not shard them."
+            )
+        weighted(loss, weight * self.precision.scale, self.backend).backward(**keywords)
+
+
+def active_backend() -> Backend:
+    """The backend of the newest `Runtime`; before there is one, the backend that would be chosen."""
+    return _newest_backend or _open_backend(with_environment(Choices()), find_processes(), Plan())
+
+
+def start_engine(explicit: Choices) -> Engine:
+    """Open the backend, join the other ranks, and create the chosen precision and layout."""
+    global _newest_backend
+    choices = with_environment(explicit)
+    request, processes, plan = to_request(choices), find_processes(), Plan()
+    backend = _open_backend(choices, processes, plan)
+    context = Context(backend=backend, request=request, processes=processes, plan=plan)
+    offer = discovery.choose_precision(context, _source(choices, "precision"))
+    world = discovery.choose_collectives(context).create(context) if processes.size > 1 else SingleProcess()
+    _activate(backend)
+    plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
+    if not backend.capabilities.real_results:
+        plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
+    shared = {name: getattr(request, name) for name in _SHARED_SETTINGS}
+    require_agreement(world, {"backend": backend.name, "precision": offer.name, **shared})
+    try:
+        precision = MixedPrecision(offer.name, offer.create(context))
+    except Exception as error:
+        raise BackendError(
+            f"The plugin that offers {offer.name!r} failed to set it up ({describe(error)}). Use another precision."
+        ) from error
+    engine = Engine(
+        explicit=explicit,
+        choices=choices,
+        request=request,
+        plan=plan,
+        backend=backend,
+        precision=precision,
+        mesh=build_mesh(context, world, choices),
+        verifier=Verifier(backend, request.verify, _source(choices, "verify")),
+        speedups=SpeedupOffers(discovery.choose_speedups(context, _source(choices, "speedups")), context),
+    )
+    if precision.loss_scale:
+        plan.record("loss scaling", "dynamic", f"small gradients underflow in {offer.name}")
+    engine.verifier.announce(plan)
+    _newest_backend = backend
+    return engine
+
+
+def _activate(backend: Backend) -> None:
+    try:
+        backend.activate()
+    except AnychipError:
+        raise
+    except Exception as error:
+        raise BackendError(
+            f"The {backend.name!r} backend failed to take its device ({describe(error)}). Repair it, or choose "
+            "another with ANYCHIP_BACKEND."
+        ) from error
+
+
+def _source(choices: Choices, name: str) -> str | None:
+    return choices[name].source if name in choices else None
+
+
+def _open_backend(choices: Choices, processes: Processes, plan: Plan) -> Backend:
+    request = to_request(choices)
+    asked_by = _source(choices, "device_type" if request.backend in (None, "auto") else "backend")
+    return discovery.open_backend(request, asked_by, processes, plan)

@@ -1,0 +1,83 @@
+"""Presents a hand-written loop's batch and loss function to the engine."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from anychip.batching.prepared_loader import CurrentBatch
+from anychip.batching.steps import MicroBatch
+from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, map_tensors, tensors_in
+from anychip.checks.objective import Objective
+from anychip.checks.probe import gradients_set_aside, repeatable
+from anychip.checks.weighting import class_labels
+from anychip.errors import SettingError
+
+LossFunction = Callable[[nn.Module, Batch], torch.Tensor]
+
+
+@dataclass(kw_only=True)
+class LoopObjective(Objective):
+    #: The loop's other models, which the loss function may call.
+    other_models: Sequence[nn.Module]
+    #: The loss function of the step in hand, and its batch as the loop gave it.
+    function: LossFunction | None = None
+    given: Batch = None
+
+    def loss(self, model: nn.Module, batch: Columns, device: torch.device) -> torch.Tensor:
+        if self.function is None:
+            return super().loss(model, batch, device)
+        values = iter(batch.values())
+        nested = batch if isinstance(self.given, Mapping) else _map_columns(lambda _: next(values), self.given)
+        loss = self.function(model, nested)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise SettingError(f"The loss function returned {found}. Return one number as a tensor, such as a mean.")
+        return loss
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for model in self.other_models:
+                undo.enter_context(repeatable(model))
+                undo.enter_context(gradients_set_aside(model.parameters()))
+            yield
+
+
+def as_micro_batch(batch: Batch, current: CurrentBatch) -> MicroBatch:
+    """Take a loop's batch to the host, with a name for each column."""
+
+    def on_host(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.requires_grad:
+            raise SettingError("A tensor in the batch requires gradients. Compute it inside the loss function.")
+        # The loader's original saves a read of the device, unless the loop has changed the tensor in place.
+        is_unchanged = tensor in current.originals and not tensor._version
+        return current.originals[tensor] if is_unchanged else tensor.cpu()
+
+    columns = map_tensors(on_host, batch)
+    if not isinstance(columns, Mapping):
+        items: list[Batch] = []
+        _map_columns(items.append, columns)
+        # torch's collator gives a column of text as a tuple.
+        columns = {f"item {n}": list(item) if isinstance(item, tuple) else item for n, item in enumerate(items)}
+    size, collated = example_count(columns), current.collated
+    # A collator may have paired or packed the examples, so the loader knows best how many there are.
+    return MicroBatch(columns, collated.size if collated and example_count(collated.batch) == size else size)
+
+
+def guess_label_names(batch: Columns) -> list[str]:
+    """The column that is named for labels, else one that holds -100, else the last one of integers."""
+    if "labels" in batch or "shift_labels" in batch:
+        return []
+    integers = class_labels(batch, [name for name in batch if not str(name).endswith(("input_ids", "_mask"))])
+    return [name for name, values in integers.items() if values.eq(IGNORED).any()][-1:] or list(integers)[-1:]
+
+
+def _map_columns(function: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """Replace each item of nested lists and tuples. One without tensors, such as a list of texts, is one column."""
+    if not isinstance(batch, list | tuple) or not tensors_in(batch):
+        return function(batch)
+    items = [_map_columns(function, item) for item in batch]
+    return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)

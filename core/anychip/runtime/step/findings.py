@@ -1,0 +1,16 @@
+"""What a run has learnt about its model and loss, which a checkpoint keeps so that a resumed run computes alike."""
+
+from dataclasses import dataclass, field
+
+from anychip.checks.speedup_check import SpeedupVerdicts
+from anychip.checks.weighting import Weighting
+
+
+@dataclass
+class Findings:
+    """The fields are keys of a checkpoint's manifest."""
+
+    weighting: Weighting | None = None
+    speedups: SpeedupVerdicts | None = None
+    #: The most examples in a pass, for "training" and "evaluation", once more have run out of memory.
+    rows_that_fit: dict[str, int] = field(default_factory=dict)

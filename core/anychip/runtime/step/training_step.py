@@ -1,0 +1,154 @@
+"""One optimizer step, whose gradient is that of all its examples as one batch. Both front ends run it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from anychip.attributes import replaced
+from anychip.batching.padding import Padding
+from anychip.batching.prepared_loader import CurrentBatch, first_of_any_rank
+from anychip.batching.steps import MicroBatch
+from anychip.batching.tensors import Batch
+from anychip.checks.objective import Objective
+from anychip.checks.padding_check import choose_padding
+from anychip.checks.verification.verifier import Verifier
+from anychip.contracts import DataParallelOptions
+from anychip.layout.placed_optimizer import optimized_weights
+from anychip.layout.running_statistics import RunningStatistics
+from anychip.plan import Plan
+from anychip.runtime.step.active_speedups import ActiveSpeedups
+from anychip.runtime.step.findings import Findings
+from anychip.runtime.step.memory_limit import MemoryLimit
+from anychip.runtime.step.skipped_steps import SkipWatch
+from anychip.runtime.step.update import StepVerdict, Updater, weighted
+from anychip.runtime.step.weighing import Weigher
+
+#: Runs forward and backward on the module and a batch on the host, weighted by the `CurrentBatch`. Returns the loss.
+RunMicroBatch = Callable[[nn.Module, Batch], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    #: The most examples that a rank's micro-batch is expected to have.
+    micro_batch_size: int
+    accumulates: bool
+    #: About how many steps the run has.
+    steps: float
+    data_parallel: DataParallelOptions = DataParallelOptions()
+    #: The keywords of `torch.compile`, or `None`.
+    compile: Mapping[str, object] | None = None
+
+
+class StepListener:
+    """Hears what happens inside a step, as the Trainer's callbacks must."""
+
+    def before_micro_batch(self, is_last: bool) -> None: ...
+
+    def between_micro_batches(self) -> None: ...
+
+    def before_update(self, micro_batches: Sequence[MicroBatch]) -> None: ...
+
+    def after_update(self, verdict: StepVerdict) -> None: ...
+
+
+@dataclass(kw_only=True)
+class TrainingStep:
+    objective: Objective
+    findings: Findings
+    limit: MemoryLimit
+    speedups: ActiveSpeedups
+    updater: Updater
+    watch: SkipWatch
+    verifier: Verifier
+    current: CurrentBatch
+    plan: Plan
+    listener: StepListener
+    #: What a forward pass calls, once the step is set up.
+    module: nn.Module | None = None
+
+    def __post_init__(self) -> None:
+        self._placed = placed = self.objective.placed
+        self._weigher = Weigher(self.objective, self.findings, self.plan)
+        self._statistics = RunningStatistics(placed.model)
+        self._model_weights = list(placed.model.parameters())
+        self._padding = Padding()
+        self._accumulates = False
+
+    def set_up(self, own: Sequence[MicroBatch], options: StepOptions, until: ExitStack) -> nn.Module | None:
+        """Check the loss on the first step's micro-batches, then wrap the model. Waits for a step that has labels."""
+        objective, placed, own = self.objective, self._placed, self._within_limit(own)
+        if (first := first_of_any_rank(self._weigher.labelled(own), placed.mesh.data)) is None:
+            return None
+        self._accumulates = options.accumulates
+        self._weigher.set_up(own)
+        self._padding = choose_padding(objective, first.batch, options.micro_batch_size, self.plan)
+        self.limit.find_obstacle(first.batch)
+        self.verifier.verify(objective, self._padding.apply(first.batch).batch, self.plan)
+        batches = max(placed.mesh.world.all_gather_object(len(own))) * options.steps
+        self.findings.speedups = self.speedups.choose(first.batch, batches, self.findings.speedups, until)
+        # Wrapped last, since data parallel would take a probe for a step. A rank that redoes a pass must not average.
+        module = placed.for_training(options.data_parallel, during_backward=not self.limit.retries)
+        self.module = module if options.compile is None else placed.backend.compile(module, options.compile)
+        return self.module
+
+    def run(
+        self, own: Sequence[MicroBatch], run_micro_batch: RunMicroBatch, max_norm: float | None
+    ) -> StepVerdict | None:
+        """Take the step. The verdict holds its loss and gradient norm. A step without labels does nothing."""
+        placed, module = self._placed, self.module
+        if module is None or not (micro_batches := self._weigher.weigh(self._within_limit(own))):
+            self.watch.add_unlabelled()
+            return None
+        weights = list(dict.fromkeys([*self._model_weights, *optimized_weights(self.objective.optimizer)]))
+
+        def undo() -> None:
+            _clear_gradients(weights)
+            self._statistics.restore()
+
+        self._statistics.remember()
+        loss = self.limit.run(lambda: self._accumulate(module, micro_batches, run_micro_batch), undo)
+        placed.mesh.data.all_reduce(loss)
+        verdict = self.updater.judge(loss, self.updater.finish_gradients(weights, max_norm))
+        self.listener.before_update(micro_batches)
+        self.updater.apply(verdict, [self._statistics])
+        self.listener.after_update(verdict)
+        _clear_gradients(weights)
+        placed.backend.end_step()
+        if placed.backend.capabilities.real_results:
+            self.watch.add(verdict)
+        return verdict
+
+    def _within_limit(self, own: Sequence[MicroBatch]) -> list[MicroBatch]:
+        return [part for each in own for part in each.split(self.limit.size)]
+
+    def _accumulate(self, module: nn.Module, own: list[MicroBatch], run_micro_batch: RunMicroBatch) -> torch.Tensor:
+        """Add up the gradients of this rank's micro-batches. Returns its part of the step's loss."""
+        placed, limit, backend = self._placed, self.limit, self._placed.backend
+        total, ranks = torch.zeros((), device=backend.device), placed.mesh.data.size
+        own = [part for each in own for part in self._weigher.split(each, limit.size)]
+        for number, micro_batch in enumerate(own, start=1):
+            limit.in_hand, weight, is_last = micro_batch, micro_batch.weight, number == len(own)
+            self.listener.before_micro_batch(is_last)
+            batch = self._padding.at_most(limit.size).apply(micro_batch.batch).batch
+            with (
+                nullcontext() if is_last else placed.no_sync(),
+                replaced(self.current, weight=weight * ranks, is_filler=not weight, is_stale=False),
+                self.speedups.applied(batch),
+            ):
+                loss = run_micro_batch(module, batch)
+            if weight:
+                total += weighted(loss.detach().float().mean(), weight, backend)
+            # Otherwise a lazy device compiles each combination of shapes, or runs out of memory only later.
+            if self._accumulates or limit.retries or limit.size:
+                backend.end_step()
+            if not is_last:
+                self.listener.between_micro_batches()
+        return total
+
+
+def _clear_gradients(weights: list[torch.Tensor]) -> None:
+    for weight in weights:
+        weight.grad = None

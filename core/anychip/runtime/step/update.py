@@ -1,0 +1,136 @@
+"""From finished backward passes to updated weights: average, unscale, clip, step."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from anychip.contracts import Backend, Collectives
+from anychip.layout.mixed_precision import MixedPrecision
+from anychip.layout.placed_optimizer import PlacedOptimizer, optimized_weights
+from anychip.layout.running_statistics import RunningStatistics
+from anychip.portable.buckets import in_buckets
+
+
+@dataclass(frozen=True)
+class StepVerdict:
+    """Whether a step is finite."""
+
+    #: The numbers that decide: on the host if `is_read`, else on the device.
+    values: torch.Tensor
+    is_read: bool
+
+    @cached_property
+    def goes_ahead(self) -> bool:
+        """Whether the schedule moves on, which it does until a step is known not to be finite."""
+        return not self.is_read or all(map(math.isfinite, self.values.tolist()))
+
+
+class Updater:
+    def __init__(self, placed: PlacedOptimizer, backend: Backend, precision: MixedPrecision) -> None:
+        self._placed, self._optimizer, self._mesh = placed, placed.optimizer, placed.mesh
+        self._backend = backend
+        self._loss_scale = precision.loss_scale
+
+    @torch.no_grad()
+    def finish_gradients(self, weights: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
+        """Complete and clip the gradients. Returns their norm before clipping, which is the same on every rank."""
+        models, sharding_of = self._placed.models, self._placed.sharding_of
+        averaged = set().union(*(placed.take_averaged() for placed in models))
+        unfinished = [weight for weight in weights if weight not in averaged]
+        average_gradients(unfinished, self._mesh.data, lambda weight, gradient: sharding_of(weight).local(gradient))
+        for placed in models:
+            placed.sharding.finish_gradients(placed.model)
+        local = {weight: sharding_of(weight).local(weight.grad) for weight in weights if weight.grad is not None}
+        if self._loss_scale:
+            _multiply(list(local.values()), 1 / self._loss_scale.scale)
+        norm = self._global_norm(local)
+        if max_norm is not None and max_norm > 0:
+            _multiply(list(local.values()), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        return norm
+
+    def _global_norm(self, local: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
+        if not self._mesh.shards_models:
+            return _norm(list(local.values())).to(self._backend.device, torch.float32)
+        world = self._mesh.world
+        by_copies: dict[int, list[torch.Tensor]] = {}
+        for weight, gradient in local.items():
+            by_copies.setdefault(world.size // self._placed.sharding_of(weight).shard_count(weight), []).append(
+                gradient
+            )
+        squares = torch.zeros((), device=self._backend.device)
+        for copies, gradients in by_copies.items():
+            squares += _norm(gradients).float().square() / copies
+        return world.all_reduce(squares).sqrt()
+
+    def judge(self, *values: torch.Tensor) -> StepVerdict:
+        """Find whether the step is finite. This is its one read of the device; a lazy device is not read at all."""
+        together = torch.stack(values)
+        unread = self._backend.capabilities.lazy and self._loss_scale is None
+        return StepVerdict(together if unread else together.cpu(), is_read=not unread)
+
+    def apply(self, verdict: StepVerdict, statistics: Sequence[RunningStatistics]) -> None:
+        """Update the weights if the step is finite. If it is not, put the running statistics back."""
+        if not verdict.is_read:
+            self._masked_step(finite := verdict.values.isfinite().all())
+            for each in statistics:
+                each.restore(unless=finite)
+        elif verdict.goes_ahead:
+            self._placed.zero_1.step(self._optimizer)
+        else:
+            for each in statistics:
+                each.restore()
+        if self._loss_scale:
+            self._loss_scale.update(verdict.goes_ahead)
+
+    @torch.no_grad()
+    def _masked_step(self, finite: torch.Tensor) -> None:
+        """Step regardless, and let the device keep the old values unless `finite`."""
+
+        def on_device() -> list[torch.Tensor]:
+            state = [value for entry in self._optimizer.state.values() for value in entry.values()]
+            tensors = [weight for weight in optimized_weights(self._optimizer) if weight.grad is not None] + state
+            return [each for each in tensors if isinstance(each, torch.Tensor) and each.device == finite.device]
+
+        before = {tensor: tensor.clone() for tensor in on_device()}
+        self._placed.zero_1.step(self._optimizer)
+        for tensor in on_device():
+            tensor.copy_(torch.where(finite, tensor, before.get(tensor, 0.0)))
+
+
+def weighted(loss: torch.Tensor, weight: float, backend: Backend) -> torch.Tensor:
+    if backend.capabilities.lazy:  # As data, a new weight does not make a new graph.
+        return loss * backend.move(torch.tensor([weight]))[0]
+    return loss if weight == 1 else loss * weight
+
+
+def average_gradients(
+    weights: Sequence[torch.Tensor],
+    group: Collectives,
+    local: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda _, gradient: gradient,
+) -> None:
+    """Average gradients over the group. `local` gives this rank's shard of a weight's gradient."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    if group.size == 1 or not trained:
+        return
+    # A weight that only some ranks used needs a gradient on all; one that none used must keep none.
+    users = group.sum_numbers([weight.grad is not None for weight in trained])
+    gradients = []
+    for weight, used in zip(trained, users, strict=True):
+        if used:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(local(weight, weight.grad))
+    in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
+
+
+def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    return torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+
+
+def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
+    # A model with a device map has gradients on several devices.
+    for device in {gradient.device for gradient in gradients}:
+        there = [gradient for gradient in gradients if gradient.device == device]
+        torch._foreach_mul_(there, factor.to(device) if isinstance(factor, torch.Tensor) else factor)

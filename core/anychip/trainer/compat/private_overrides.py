@@ -1,0 +1,99 @@
+"""Overrides the stock Trainer's private steps. Subclasses may override them in turn."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import RandomSampler, SequentialSampler
+from transformers.trainer_pt_utils import LengthGroupedSampler
+from transformers.trainer_utils import TrainOutput
+
+from anychip.attributes import replaced
+from anychip.batching.steps import length
+from anychip.batching.tensors import IGNORED, Batch, to_device
+from anychip.checkpoints.weights import load_placed_weights
+from anychip.layout.together import failing_together
+from anychip.trainer.binding import ArgumentBinding
+from anychip.trainer.compat.base_trainer import BaseTrainer
+from anychip.trainer.compat.private_calls import Metrics, Trial
+from anychip.trainer.placement import ModelPlacement
+from anychip.trainer.trainer_data import TrainerData
+
+
+class TrialEnded(Exception):
+    """A search has ended this trial on another rank."""
+
+
+class PrivateOverrides(BaseTrainer):
+    _argument_binding: ArgumentBinding
+    _model_placement: ModelPlacement
+    _trainer_data: TrainerData
+
+    def _inner_training_loop(
+        self, *_: object, trial: Trial = None, ignore_keys_for_eval: list[str] | None = None, **__: object
+    ) -> TrainOutput:
+        return self._run_training(trial, ignore_keys_for_eval)
+
+    def _run_training(self, trial: Trial, ignore_keys_for_eval: list[str] | None) -> TrainOutput:
+        raise NotImplementedError
+
+    def _write_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def _save_checkpoint(self, model: nn.Module, trial: Trial, metrics: Metrics | None = None) -> None:
+        self._write_checkpoint()
+
+    def _load_best_model(self) -> None:
+        self._load_from_checkpoint(str(self.state.best_model_checkpoint))
+
+    def _report_to_hp_search(self, trial: Trial, step: int, metrics: Metrics) -> None:
+        """Only rank 0 has the study, and so hears that a trial is pruned. The others must stop with it."""
+        if trial is not None and self.hp_search_backend is not None:
+            with failing_together(self._argument_binding.runtime.collectives, elsewhere=TrialEnded):
+                super()._report_to_hp_search(trial, step, metrics)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        load_placed_weights(self._model_placement.placed(), Path(resume_from_checkpoint))
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        self._model_placement.move_early(model)
+
+    def _prepare_input(self, data: Batch) -> Batch:
+        return to_device(data, self._argument_binding.runtime.backend)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> torch.Tensor | None:
+        """Count on this rank alone, so that each micro-batch's loss is its own mean."""
+        counts = []
+        for batch in batch_samples:
+            labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
+            if not isinstance(labels, torch.Tensor):
+                return None
+            shifts = getattr(self, "_loss_shifts_labels", False) and "shift_labels" not in batch
+            counts.append((labels[..., 1:] if shifts else labels).ne(IGNORED).sum())
+        return torch.stack(counts).sum().to(device) if counts else None
+
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        data, strategy = self._trainer_data, self._argument_binding.settings().sampling
+        # The argument's name depends on the release.
+        by_length = {"train_sampling_strategy": "group_by_length", "group_by_length": True}
+        stock = (
+            by_length if strategy in ("group_by_length", "batch_rebalance") else {"train_sampling_strategy": strategy}
+        )
+        with replaced(self.args, **stock):
+            sampler = super()._get_train_sampler(*args, **kwargs)
+        if strategy == "sequential" and isinstance(sampler, RandomSampler):  # transformers 4.57 has no such strategy.
+            return SequentialSampler(sampler.data_source)
+        if strategy == "batch_rebalance" and isinstance(sampler, LengthGroupedSampler):
+            # The steps are those of a plain shuffle, which the layout splits by length.
+            data.example_lengths = [int(tokens) for tokens in sampler.lengths]
+            return RandomSampler(data.example_lengths)
+        if isinstance(sampler, LengthGroupedSampler):
+            # The stock size counts one rank's examples, which would make the order depend on the layout.
+            sampler.batch_size = data.step_layout().step_size
+        return sampler
+
+    def _get_eval_sampler(self, eval_dataset: Any) -> SequentialSampler | None:
+        """Always in order: the stock sampler shuffles the predictions when training groups by length."""
+        return None if length(eval_dataset) is None else SequentialSampler(eval_dataset)
