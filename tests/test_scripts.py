@@ -89,7 +89,7 @@ DECISIONS = {
     "one_import": ("rows per step", "8 per device"),
     "2022_removed_keywords": ("zero_1", "sharded_ddp"),
     "2022_own_device": ("backend", "the argument device"),
-    "2023_own_loss": ("loss", "gave the gradient of the whole"),
+    "2023_own_loss": ("loss", "reproduces the full-batch gradient"),
     "2024_optimum_neuron": ("skip_cache_push", "not needed"),
     "today": ("pieces", "batch_rebalance"),
 }

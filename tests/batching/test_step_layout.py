@@ -9,7 +9,7 @@ def test_every_row_is_in_exactly_one_piece_whatever_the_layout():
         layout = StepLayout(step_size=rng.randint(1, 40), micro_batch_size=rng.randint(1, 9), ranks=rng.randint(1, 8))
         rows = list(range(rng.randint(0, 100)))
         steps = list(layout.steps(rows))
-        shares = [layout.micro_batches(step, rank) for step in steps for rank in range(layout.processes)]
+        shares = [layout.micro_batches(step, rank) for step in steps for rank in range(layout.ranks)]
         assert [row for share in shares for piece in share for row in piece] == rows
         assert len(steps) == layout.step_count(len(rows))
         assert all(len(step) == layout.step_size for step in steps[:-1])

@@ -80,7 +80,10 @@ def test_a_torn_checkpoint_of_the_stock_trainer_is_passed_over(file, spoil):
 def test_neither_a_newer_format_nor_only_damage_starts_afresh():
     trainer_for({"max_steps": 1}).train()
     cut_short(Path("out/checkpoint-1/optimizer.pt"))
-    with pytest.warns(UserWarning), pytest.raises(AnychipError, match="optimizer.pt is damaged.*no whole checkpoint"):
+    with (
+        pytest.warns(UserWarning),
+        pytest.raises(AnychipError, match="optimizer.pt is damaged.*no complete checkpoint"),
+    ):
         trainer_for().train("auto")
     Path("out/checkpoint-1/anychip.json").write_text('{"format_version": 2}')
     with pytest.raises(AnychipError, match="format version 2.*Upgrade"):
@@ -147,7 +150,7 @@ def test_a_lost_manifest_neither_goes_unsaid_nor_leads_to_another_run():
     for seed in (0, 1):
         trainer_for({"max_steps": 1}, seed).train()
     cut_short(Path("out/_rerun-2/checkpoint-1/anychip.json"))
-    with pytest.raises(AnychipError, match="no whole checkpoint"):
+    with pytest.raises(AnychipError, match="no complete checkpoint"):
         trainer_for().train("auto")
     Path("out/checkpoint-1/anychip.json").unlink()
     with pytest.warns(UserWarning, match="has no anychip.json"):

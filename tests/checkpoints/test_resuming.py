@@ -100,7 +100,7 @@ def test_a_resume_keeps_the_rows_of_a_step():
     whole = trainer_for(dropout=0)
     whole.train()
     resumed = trainer_for({"per_device_train_batch_size": 3, "optim": "adamw_torch"}, dropout=0)
-    with pytest.warns(UserWarning, match="keeps its 4 rows a step, not 3"):
+    with pytest.warns(UserWarning, match="keeps its 4 examples a step, not 3"):
         resumed.train("out/checkpoint-2")
     assert logged(resumed) == pytest.approx(logged(whole), abs=1e-5)
 

@@ -60,7 +60,7 @@ def test_a_marginal_mismatch_warns_and_trains():
 def test_the_batch_is_checked_at_its_real_shape():
     create = with_kernel("tanh_backward", lambda right, slope, out: right(slope, out) * (len(out) <= 6))
     assert outcome(trainer_on(create, per_device_train_batch_size=6))[0] == "passed"
-    with pytest.raises(AnychipError, match="first batch of 7 rows"):
+    with pytest.raises(AnychipError, match="first batch of 7 examples"):
         trainer_on(create, per_device_train_batch_size=7).train()
 
 
@@ -193,7 +193,7 @@ def test_a_batch_that_is_already_learnt_is_checked_with_a_made_up_loss():
 def test_little_memory_cuts_the_check_down_and_less_skips_it(monkeypatch):
     monkeypatch.setattr(preparation, "free_host_memory", lambda: 800_000)
     status, reason = outcome(trainer_on(Right, rows=CLASSIFY.rows(32), per_device_train_batch_size=32))
-    assert status == "passed" and "of the first batch's 32 rows, cut down for lack of host memory" in reason
+    assert status == "passed" and "of the first batch's 32 examples, cut down for lack of host memory" in reason
     monkeypatch.setattr(preparation, "free_host_memory", lambda: 1000)
     with pytest.warns(UserWarning, match="GiB of host memory.*goes on unchecked"):
         assert outcome(trainer_on(Right))[0] == "skipped"
@@ -208,16 +208,16 @@ def test_a_full_device_cuts_the_check_down():
         return right(hidden)
 
     status, reason = outcome(trainer_on(with_kernel("gelu", small), per_device_train_batch_size=8))
-    assert status == "passed" and "on 2 of the first batch's 8 rows, cut down for lack of memory" in reason
+    assert status == "passed" and "on 2 of the first batch's 8 examples, cut down for lack of memory" in reason
 
 
 def test_time_cuts_the_check_down_or_skips_it_unless_it_was_asked_for(monkeypatch):
     monkeypatch.setattr(verifier, "_SECONDS", 1e-9)
     with pytest.warns(UserWarning, match="verify=True lifts that limit"):
         assert outcome(trainer_on(Right))[0] == "skipped"
-    assert outcome(trainer_on(Right, verify=True))[1].endswith("on the first batch of 4 rows")
+    assert outcome(trainer_on(Right, verify=True))[1].endswith("on the first batch of 4 examples")
     monkeypatch.setattr(preparation, "_examples_at_full_speed", lambda *_: 100)
-    assert "on 2 of the first batch's 4 rows, cut down for lack of time" in outcome(trainer_on(Right))[1]
+    assert "on 2 of the first batch's 4 examples, cut down for lack of time" in outcome(trainer_on(Right))[1]
 
 
 def test_a_containers_limit_counts_as_the_hosts_memory(tmp_path, monkeypatch):

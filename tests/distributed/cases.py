@@ -3,7 +3,18 @@
 from functools import partial
 from importlib import import_module
 
-_MODULES = ("communication", "layouts", "data", "refusals", "faults", "speedups", "verification", "extensions", "xla")
+_MODULES = (
+    "communication",
+    "layouts",
+    "loops",
+    "data",
+    "refusals",
+    "faults",
+    "speedups",
+    "verification",
+    "extensions",
+    "xla",
+)
 _CASES = []
 
 

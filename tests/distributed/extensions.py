@@ -69,7 +69,7 @@ def generation_with_zero_1_and_a_resume():
 
     whole, resumed = run("whole"), run("resumed", "whole/checkpoint-1")
     oracle.assert_same_weights(resumed.model, whole.model, 0)
-    assert "cut in 2" in whole.plan["zero_1"].reason
+    assert "in 2 shards" in whole.plan["zero_1"].reason
     texts = whole.predict(rows, max_length=5, min_length=5).predictions
     with torch.no_grad():
         batch = collate(rows)

@@ -37,7 +37,7 @@ def one_rank_runs_out_of_memory(layout):
 @case(2)
 def one_row_does_not_fit_on_one_rank():
     trainer = build(fits(CLASSIFY.model("bert"), lambda ids: RANK == 0), extended(**FINDING), CLASSIFY.rows(16))
-    with pytest.raises(AnychipError, match="Even one row"):
+    with pytest.warns(UserWarning, match="could not be probed"), pytest.raises(AnychipError, match="Even one example"):
         trainer.train()
 
 
@@ -117,6 +117,6 @@ def hosts_without_a_shared_folder_each_keep_whole_checkpoints():
 def a_folder_that_one_hosts_processes_do_not_share_is_refused_at_the_start():
     move_to(f"rank-{RANK}")
     trainer = build(CLASSIFY.model("bert"), extended(**SAVING), CLASSIFY.rows(8))
-    with pytest.raises(AnychipError, match="Only some of the processes share out"):
+    with pytest.raises(AnychipError, match="Only some of the ranks share out"):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -23,7 +23,7 @@ ATTENTION = {f"self_attn.{name}_proj": "colwise" for name in "qkv"} | {"self_att
     no_plan=(TENSOR, "distilbert", {}, "DistilBertForSequenceClassification has none"),
     unmatched_plan=(TENSOR | {"tensor_parallel_plan": {"up": "colwise"}}, "bert", {}, "'up' matches no module"),
     incomplete_plan=(TENSOR | {"tensor_parallel_plan": ATTENTION}, "qwen3", {}, "disagree on the gradient.*_norm"),
-    optimizer=(FULL | {"optim": "adafactor"}, "bert", {}, "Adafactor needs whole weight matrices"),
+    optimizer=(FULL | {"optim": "adafactor"}, "bert", {}, "Adafactor needs full weight matrices"),
     transport=({"ddp_backend": "nccl"}, "bert", {}, "ddp_backend='nccl'"),
     learning_rate=({"learning_rate": 0.1 + RANK}, "bert", {}, r"learning_rate is 0\.1 on rank 0 and 1\.1 on rank 1"),
     layout=({"zero_1": RANK == 0}, "bert", {}, "zero_1 is True on rank 0 and False on rank 1"),
@@ -48,7 +48,7 @@ def what_could_not_be_saved_from_a_sharded_model():
 
 @case(2)
 def processes_with_different_data():
-    with pytest.raises(AnychipError, match="training rows is 8 on rank 0 and 0 on rank 1"):
+    with pytest.raises(AnychipError, match="training examples is 8 on rank 0 and 0 on rank 1"):
         build(CAUSAL.model("gpt2"), extended(), CAUSAL.rows(8 - 8 * RANK)).train()
     with pytest.raises(AnychipError, match="Ranks 0 and 1 have different data sets"):
         build(CAUSAL.model("gpt2"), extended(), CAUSAL.rows(8, seed=RANK)).train()

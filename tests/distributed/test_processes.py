@@ -126,7 +126,7 @@ def assert_like_one_process():
 @pytest.mark.slow
 def test_nproc_starts_torchrun():
     done = python("-m", "anychip", *train_command(*STEPS, "--nproc", "2", "--zero-1"))
-    assert done.stderr.count("optimizer state is cut in 2") == done.stdout.count("The model is in out") == 1
+    assert done.stderr.count("optimizer state is in 2 shards") == done.stdout.count("The model is in out") == 1
     assert_like_one_process()
 
 

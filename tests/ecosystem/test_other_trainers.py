@@ -70,7 +70,7 @@ def test_accumulation_gives_the_stock_run_of_whole_batches(make, settings):
     pieces = make(adapt, per_device_train_batch_size=3, gradient_accumulation_steps=3, **sgd)
     pieces.train()
     oracle.assert_same_weights(getattr(pieces, "loss", pieces.model), getattr(whole, "loss", whole.model))
-    assert "gave the gradient of the whole" in pieces.plan["loss"].reason
+    assert "reproduces the full-batch gradient" in pieces.plan["loss"].reason
     # Padding aside, the trials of the loss have added no token to TRL's own count.
     assert logged(pieces, "num_tokens") == logged(whole, "num_tokens")
 

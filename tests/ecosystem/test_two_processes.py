@@ -54,7 +54,7 @@ def test_tensorboard_has_the_metrics_and_the_plan_once(job, case):
     assert len(losses(job)) == 3
     assert len(events.Scalars("eval/loss")) == 1
     (plan,) = events.Tensors("plan/text_summary")
-    assert b"optimizer state is cut in 2" in plan.tensor_proto.string_val[0]
+    assert b"optimizer state is in 2 shards" in plan.tensor_proto.string_val[0]
     assert b"a mean over" in plan.tensor_proto.string_val[0]
 
 
@@ -66,4 +66,4 @@ def test_mlflow_has_the_metrics_and_the_plan_once(job, case):
     assert sorted((metric.step, metric.value) for metric in history) == losses(job)
     assert (run.info.status, run.data.params["zero_1"]) == ("FINISHED", "True")
     assert run.data.tags.items() >= {"anychip.backend": "cpu", "anychip.rows_per_step": "8"}.items()
-    assert "optimizer state is cut in 2" in run.data.tags["anychip.plan"]
+    assert "optimizer state is in 2 shards" in run.data.tags["anychip.plan"]

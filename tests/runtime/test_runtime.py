@@ -114,7 +114,7 @@ def test_the_plan_is_a_table_and_plain_data():
     data = json.loads(json.dumps(plan.to_dict()))
     assert data["precision"]["value"] == "bf16"
     assert "ANYCHIP_PRECISION" in data["precision"]["reason"]
-    assert "one data-parallel process" in data["zero_1"]["reason"]
+    assert "one data-parallel rank" in data["zero_1"]["reason"]
     assert str(plan).splitlines()[1].split()[:2] == ["backend", "cpu"]
 
 

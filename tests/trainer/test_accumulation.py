@@ -227,7 +227,7 @@ def test_the_padding_token_in_rows_without_padding_is_not_taken_for_it():
     rows = [{"input_ids": [0, *row["input_ids"], 0], "labels": row["labels"]} for row in CLASSIFY.rows(4)]
     trainer = build(CLASSIFY.model("bert"), plain(per_device_train_batch_size=1, gradient_accumulation_steps=4), rows)
     trainer.train()
-    assert "gave the gradient of the whole" in trainer.plan["loss"].reason
+    assert "reproduces the full-batch gradient" in trainer.plan["loss"].reason
 
 
 def test_labels_that_are_padded_with_an_ignored_token():
@@ -296,7 +296,7 @@ def test_noise_that_is_not_dropout_does_not_hide_the_weighting():
     trainer = build(CAUSAL.model("llama"), plain(gradient_accumulation_steps=2, neftune_noise_alpha=9), CAUSAL.rows(8))
     trainer.train()
     assert trainer.plan["loss"].value == "a mean over predicted tokens"
-    assert "gave the gradient of the whole" in trainer.plan["loss"].reason
+    assert "reproduces the full-batch gradient" in trainer.plan["loss"].reason
 
 
 def test_length_grouping_does_not_depend_on_the_pieces():

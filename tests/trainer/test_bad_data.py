@@ -58,7 +58,7 @@ def test_bad_evaluation_labels_are_found_before_training():
 
 
 def test_a_set_that_drop_last_would_empty():
-    with pytest.raises(AnychipError, match="fewer rows than one step of 4"):
+    with pytest.raises(AnychipError, match="fewer examples than one step of 4"):
         build(CLASSIFY.model("bert"), plain(dataloader_drop_last=True), CLASSIFY.rows(3)).train()
 
 
@@ -71,7 +71,7 @@ def test_a_set_that_drop_last_would_empty():
         (labelled([1.0] * 8), r"'label' holds the float 1\.0, but the model has 2 classes"),
         (labelled([0] * 7 + [2]), "'label' holds the label 2, but the model has 2 classes"),
         (labelled([0] * 7 + [-1]), "'label' holds the label -1"),
-        (labelled([0] * 7 + [None]), "'label' has a row without a value"),
+        (labelled([0] * 7 + [None]), "'label' has an example without a value"),
     ],
 )
 def test_bad_labels_name_the_column_and_the_value(kind, rows, message):

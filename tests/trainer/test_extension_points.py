@@ -203,7 +203,7 @@ def test_a_collator_that_makes_two_rows_of_each(piece_rows):
         optimizer.step()
         optimizer.zero_grad()
     oracle.assert_same_weights(trainer.model, expected)
-    assert "gave the gradient of the whole" in trainer.plan["loss"].reason
+    assert "reproduces the full-batch gradient" in trainer.plan["loss"].reason
 
 
 def test_a_sequence_to_sequence_trainer_generates_what_the_stock_one_does():

@@ -101,8 +101,8 @@ def flattening(rows):
     ("settings", "keywords", "message"),
     [
         ({}, {}, "Set auto_find_batch_size=True"),
-        (FINDING, {}, r"Even one row of \d+ tokens does not fit.*gradient_checkpointing"),
-        (FINDING, {"data_collator": flattening}, "cannot be cut by rows. Lower per_device_train_batch_size"),
+        (FINDING, {}, r"Even one example of \d+ tokens does not fit.*gradient_checkpointing"),
+        (FINDING, {"data_collator": flattening}, "cannot be split into examples. Lower per_device_train_batch_size"),
     ],
 )
 def test_what_cannot_be_redone_says_what_to_do(settings, keywords, message):

@@ -1,10 +1,12 @@
 """Reads from training arguments what the Trainer's own loops need."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import TrainingArguments
+from transformers.trainer_pt_utils import AcceleratorConfig
 
 from anychip.arguments.choices import Choices
 from anychip.arguments.deepspeed import check_agreement
@@ -24,7 +26,7 @@ class LoopSettings:
     max_steps: int
     max_grad_norm: float
     data_parallel: DataParallelOptions
-    compile: dict[str, object] | None
+    compile: Mapping[str, object] | None
     #: The keywords for activation checkpointing, or `None` when it is off.
     activation_checkpointing: dict[str, object] | None
     #: "no", "all" or "non_padding".
@@ -67,7 +69,7 @@ def read_settings(args: TrainingArguments, choices: Choices, data_ranks: int) ->
     def chosen(name: str) -> Any:
         return choices[name].value if name in choices else None
 
-    loading = args.accelerator_config
+    loading = cast(AcceleratorConfig, args.accelerator_config)
     micro_batch_size = _positive(args, "train_batch_size", "per_device_train_batch_size")
     _positive(args, "eval_batch_size", "per_device_eval_batch_size")
     accumulation = _positive(args, "gradient_accumulation_steps")
@@ -86,6 +88,7 @@ def read_settings(args: TrainingArguments, choices: Choices, data_ranks: int) ->
     check_agreement(chosen("deepspeed_repeats") or {}, args, effective or micro_batch_size * accumulation * data_ranks)
 
     checkpointing = getattr(args, "gradient_checkpointing", False) or chosen("activation_checkpointing")
+    checkpointing_keywords = cast(dict[str, object], args.gradient_checkpointing_kwargs or {})
     compile_options = {"backend": args.torch_compile_backend or "inductor", "mode": args.torch_compile_mode}
     dispatch = getattr(args, "dispatch_batches", None)
     tokens = args.include_num_input_tokens_seen
@@ -103,8 +106,8 @@ def read_settings(args: TrainingArguments, choices: Choices, data_ranks: int) ->
             static_graph=getattr(args, "ddp_static_graph", None),
         ),
         compile=compile_options if args.torch_compile else chosen("compile"),
-        activation_checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpointing else None,
-        count_tokens={True: "all", False: "no"}.get(tokens, tokens),
+        activation_checkpointing=dict(checkpointing_keywords) if checkpointing else None,
+        count_tokens=tokens if isinstance(tokens, str) else "all" if tokens else "no",
         auto_find_batch_size=args.auto_find_batch_size,
         max_nonfinite_steps=_positive(args, "max_nonfinite_steps") if hasattr(args, "max_nonfinite_steps") else 10,
         filter_losses=args.logging_nan_inf_filter,

@@ -49,7 +49,7 @@ def first_of_any_rank(own: Sequence[T], group: Collectives) -> T | None:
     if not any(having):
         return None
     source = having.index(True)
-    return group.broadcast_object(own[0] if source == group.rank else None, source)
+    return group.broadcast_object(own[0] if own else None, source)
 
 
 def own_or_filler(own: Sequence[MicroBatch], group: Collectives) -> MicroBatch:

@@ -62,7 +62,7 @@ def _measure_padded(probe: Probe, batch: Columns, padding: Padding) -> torch.Ten
     objective, padded = probe.objective, padding.apply(batch)
 
     def first_output(batch: Columns) -> torch.Tensor:
-        inputs = to_device(batch, probe.placed.backend) if probe.model is probe.placed.model else batch
+        inputs = batch if probe.on_host else to_device(batch, probe.placed.backend)
         return torch.as_tensor(padded.trim(tensors_in(probe.model(**inputs))[0].cpu()))
 
     has_loss = objective.training or any(name in batch for name in objective.label_names)

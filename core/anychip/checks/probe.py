@@ -39,12 +39,13 @@ class PassFailed(Exception):
 
 
 class Probe:
-    """An objective on its placed model or on a copy. All ranks make the same calls, and get the same answers."""
+    """An objective on its placed model, or on a host model. All ranks make the same calls, and get the same answers."""
 
-    def __init__(self, objective: Objective, model: nn.Module | None = None) -> None:
+    def __init__(self, objective: Objective, host_model: nn.Module | None = None) -> None:
         self.objective = objective
         self.placed = placed = objective.placed
-        self.model = placed.model if model is None else model
+        self.on_host = host_model is not None
+        self.model = placed.model if host_model is None else host_model
         self.world = placed.mesh.world
         self.tolerance = _HALF_PRECISION_TOLERANCE if placed.has_half_precision_weights else _TOLERANCE
         #: Whether a pass drew random numbers although dropout was off, as NEFTune does.
@@ -59,7 +60,7 @@ class Probe:
         with restoring_rng(backend), repeatable(self.model), objective.probing(), ExitStack() as in_fp32:
             if not mixed:
                 in_fp32.enter_context(self.placed.precision.suspended())
-                in_fp32.enter_context(backend.exact())
+                in_fp32.enter_context(nullcontext() if self.on_host else backend.exact())
             objective.set_mode(self.model)
             if self.in_evaluation_mode:
                 self.model.eval()
@@ -91,9 +92,7 @@ class Probe:
 
     def _gradients_or_loss(self, batch: Batch) -> torch.Tensor:
         objective, local = self.objective, self.placed.sharding.local
-        loss = (
-            objective.step_loss(batch) if self.model is self.placed.model else objective.loss(self.model, batch, HOST)
-        )
+        loss = objective.loss(self.model, batch, HOST) if self.on_host else objective.step_loss(batch)
         if not objective.training:
             return loss.cpu().double()
         loss.backward()

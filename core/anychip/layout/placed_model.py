@@ -69,7 +69,7 @@ class PlacedModel:
         group = self.mesh.data
         if group.size == 1 or self.sharding.averages_gradients:
             return self.model
-        trained = {weight for weight in self.model.parameters() if weight.requires_grad}
+        trained: set[torch.Tensor] = {weight for weight in self.model.parameters() if weight.requires_grad}
         if during_backward and trained and not self.mesh.shards_models and self._data_parallel is None:
             _use_non_reentrant_checkpoints(self.model)
             self._data_parallel, self._wrapped = group.data_parallel(self.model, options), trained

@@ -60,8 +60,8 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, *, keep_unsharded: boo
         sharding.shard(model)
         vars(model)[_SHARDING] = ShardingRecord(layout, sharding, unsharded)
         for module in model.modules():
-            if hasattr(type(module), "save_pretrained"):
-                vars(module)["save_pretrained"] = partial(_save_only_full_weights, module.save_pretrained)
+            if hasattr(type(module), "save_pretrained") and callable(save := module.save_pretrained):
+                vars(module)["save_pretrained"] = partial(_save_only_full_weights, save)
     for name, weight in model.named_parameters():
         if before.get(name, weight) is not weight:
             setattr(before[name], SUCCESSOR, weight)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -324,8 +324,8 @@ def _identity_of(function: LossFunction | None) -> Hashable:
     """What tells one loss function from another. A lambda or a partial that each step makes anew stays the same."""
     if function is not None and not callable(function):
         raise SettingError(f"The loss function is a {type(function).__name__}. Give a function of a model and a batch.")
-    inner = getattr(function, "func", function)
-    return getattr(inner, "__code__", type(inner))
+    inner: object = getattr(function, "func", function)
+    return cast(Hashable, getattr(inner, "__code__", type(inner)))
 
 
 def runtime_for(explicit: Choices) -> Runtime:

@@ -104,7 +104,7 @@ def _as_wanted(args: object, parameter: inspect.Parameter | None) -> object:
     return converted(args, _adapted(cast(Any, wanted)))
 
 
-def _prepare_for_their_constructor(trainer: Trainer, args: transformers.TrainingArguments | None) -> None:
+def _prepare_for_their_constructor(trainer: Trainer, args: Any) -> None:
     """Start the runtime, since their constructor asks for its rank and device before ours has run."""
     given = trainer._given_runtime = trainer._given_runtime or getattr(args, "_given_runtime", None)
     engine = engine_of(choose_runtime(args, given, None, Plan()))

@@ -85,9 +85,7 @@ def vendor_arguments() -> list[ArgumentSpec]:
     return [found.offer for found in discovery.collect("anychip_arguments", ArgumentSpec).offers]
 
 
-def choose_runtime(
-    args: TrainingArguments | None, given: Runtime | None, current: Runtime | None, plan: Plan
-) -> Runtime:
+def choose_runtime(args: TrainingArguments, given: Runtime | None, current: Runtime | None, plan: Plan) -> Runtime:
     """A given runtime's keywords win, and the arguments fill in those that it left open."""
     wanted = argument_choices(args, vendor_arguments())
     keywords = engine_of(given).explicit if given else Choices()

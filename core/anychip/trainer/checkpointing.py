@@ -3,6 +3,7 @@
 import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
@@ -105,6 +106,6 @@ class TrainerCheckpoints:
                 state.best_model_checkpoint = str(path)
 
 
-def stateful_callbacks(trainer: BaseTrainer) -> list[ExportableState]:
+def stateful_callbacks(trainer: BaseTrainer) -> list[Any]:
     everyone = (*trainer.callback_handler.callbacks, trainer.control)
     return [each for each in everyone if isinstance(each, ExportableState)]

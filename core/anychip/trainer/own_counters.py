@@ -31,7 +31,7 @@ def _undoing(value: object, depth: int) -> Iterator[Callable[[], object]]:
     elif type(value) is list:
         items = list(value)
         yield lambda: value.__setitem__(slice(None), items)
-    elif type(value) in (dict, defaultdict, Counter) and depth:
+    elif isinstance(value, dict) and type(value) in (dict, defaultdict, Counter) and depth:
         entries = dict(value)
         yield value.clear
         yield lambda: value.update(entries)

@@ -136,7 +136,7 @@ def _find_best_again(state: TrainerState, resumed: Path) -> None:
         return
     recorded = Path(state.best_model_checkpoint)
     found = next((path for path in (resumed.parent / recorded.name, recorded) if path.is_dir()), None)
-    state.best_model_checkpoint = found and str(found)
+    state.best_model_checkpoint = str(found) if found else None
     if found is None:
         warn(f"The best checkpoint, {recorded}, is gone; the best from here on is kept.")
         state.best_metric = state.best_global_step = None

@@ -68,6 +68,8 @@ class TrainerData:
 
     def prepare(self, loader: Iterable[Batch], *, seeded: bool) -> PreparedLoader:
         """`seeded` gives a shuffling loader the order that `Accelerator.prepare` would."""
+        if isinstance(loader, PreparedLoader):
+            return loader
         settings, engine, collate = self._binding.settings(), self._binding.engine, None
         if isinstance(loader, DataLoader):
             seed = torch.initial_seed() if settings.data_seed is None else settings.data_seed

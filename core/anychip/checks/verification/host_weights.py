@@ -33,7 +33,8 @@ class HostWeights:
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Afterwards every attribute is as it was, so no cache that was filled on the host stays."""
-        tables = [table for each in self.model.modules() for table in (vars(each), each._parameters, each._buffers)]
+        attributes = [vars(module) for module in self.model.modules()]
+        tables = [table for each in attributes for table in (each, each["_parameters"], each["_buffers"])]
         originals = [dict(table) for table in tables]
         try:
             for table in tables:

@@ -76,7 +76,7 @@ class Trace:
             each.values.div_(loss_scale)
 
     def first_difference(self, other: "Trace", limit: float, wrong_weights: Collection[str]) -> tuple[str, str] | None:
-        """The first module that differs, and in which pass. `wrong_weights` are the modules whose weights' gradients differ."""
+        """The first module that differs, and in which pass. `wrong_weights` names those with wrong gradients."""
         for key, ours in self._outputs.items():
             if ours.error(other._outputs.get(key)) > limit:
                 return key[0], "forward"

@@ -48,7 +48,10 @@ def _closest(findings: list[Finding], topic: str) -> str:
 def _in_fp32(backend: str | None) -> dict[str, Finding]:
     """Three checks read one comparison, each for its own stage."""
     runtime = CheckJob(backend, "", Path()).runtime()
-    optimizers = {"bert": torch.optim.AdamW, "llama": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1)}
+    optimizers: dict[str, Callable[..., torch.optim.Optimizer]] = {
+        "bert": torch.optim.AdamW,
+        "llama": partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
+    }
     return {family: _compare(runtime, family, optimizer=optimizers[family]) for family in FAMILIES}
 
 

@@ -34,6 +34,7 @@ class BaseTrainer(transformers.Trainer):
     model: nn.Module
     optimizer: torch.optim.Optimizer
     lr_scheduler: Any
+    current_flos: float  # type: ignore[assignment]
     #: The attributes that are not a subclass's own.
     _stock_attributes: Collection[str] = ()
     # Copies of an earlier `training_step` read these.
