@@ -45,13 +45,6 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
-#: Contracts that only their own source describes so far.
-ONLY_IN_THE_SOURCE = {
-    *("API_VERSION", "BackendContext", "Context", "DataParallelOptions", "Groups", "Pass", "Processes", "Reduction"),
-    *("ShardingContext", "SpeedupContext", "Support"),
-}
-
-
 def words_in_code(markdown):
     """Return the whole words inside code spans and fenced blocks."""
     code = re.findall(r"```.*?```|`[^`]+`", markdown, re.DOTALL)
@@ -73,4 +66,4 @@ def test_every_hook_keyword_and_public_name_is_documented():
     exported = [name for module in (anychip, contracts, portable, testing) for name in module.__all__]
     names = {*hooks, *keywords, *inspect.signature(anychip.Runtime).parameters, *exported}
     mentioned = set().union(*(words_in_code(page.read_text()) for page in PAGES))
-    assert sorted(name for name in names - mentioned - ONLY_IN_THE_SOURCE if not name.startswith("_")) == []
+    assert sorted(name for name in names - mentioned if not name.startswith("_")) == []
