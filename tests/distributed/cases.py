@@ -10,6 +10,7 @@ _MODULES = (
     "data",
     "refusals",
     "faults",
+    "unusual",
     "speedups",
     "verification",
     "extensions",

@@ -17,7 +17,7 @@ from anychip.runtime.step import signals
 from support import oracle
 from support.faults import At, fits
 from support.saving import checkpoints, trainer_for
-from support.tasks import CAUSAL, CLASSIFY, COMPLETE, REGRESS, TAG, Stream, collate
+from support.tasks import CAUSAL, CLASSIFY, COMPLETE, REGRESS, TAG, Stream
 from support.trainers import ADAMW, build, extended, logged, plain
 
 FINDING = {"auto_find_batch_size": True, "per_device_train_batch_size": 16, "per_device_eval_batch_size": 16}
@@ -93,20 +93,15 @@ def test_the_size_that_was_found_is_resumed(settings, most, seen):
     assert passes == seen
 
 
-def flattening(rows):
-    return {name: value.view(1, -1) for name, value in collate(rows).items()}
-
-
 @pytest.mark.parametrize(
-    ("settings", "keywords", "message"),
+    ("settings", "message"),
     [
-        ({}, {}, "Set auto_find_batch_size=True"),
-        (FINDING, {}, r"Even one example of \d+ tokens does not fit.*gradient_checkpointing"),
-        (FINDING, {"data_collator": flattening}, "cannot be split into examples. Lower per_device_train_batch_size"),
+        ({}, "Set auto_find_batch_size=True"),
+        (FINDING, r"Even one example of \d+ tokens does not fit.*gradient_checkpointing"),
     ],
 )
-def test_what_cannot_be_redone_says_what_to_do(settings, keywords, message):
-    trainer = build(fits(CAUSAL.model("gpt2"), lambda ids: False), plain(**settings), CAUSAL.rows(4), **keywords)
+def test_what_cannot_be_redone_says_what_to_do(settings, message):
+    trainer = build(fits(CAUSAL.model("gpt2"), lambda ids: False), plain(**settings), CAUSAL.rows(4))
     with pytest.raises(torch.OutOfMemoryError, match=message) as caught:
         trainer.train()
     assert isinstance(caught.value, AnychipError)

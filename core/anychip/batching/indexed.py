@@ -10,8 +10,8 @@ import xxhash
 from torch.utils.data import BatchSampler, RandomSampler, Subset
 
 from anychip.batching.step_layout import StepLayout, chunks
-from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, is_stored, length, loader_like
-from anychip.batching.tensors import map_tensors, same_values
+from anychip.batching.steps import Collate, Loader, MicroBatch, Origin, Step, StepSource, is_stored, length, loader_like
+from anychip.batching.tensors import Batch, map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import DataError
 from anychip.randomness import seed_host
@@ -74,7 +74,7 @@ class IndexedSteps(StepSource):
         self._rebatches = type(loader.batch_sampler) is BatchSampler
         #: Yields indices, or else lists of them.
         self._order: Any = getattr(loader.batch_sampler, "sampler", None) if self._rebatches else loader.batch_sampler
-        self._sampler = _RefilledSampler()
+        self._sampler, self._collate = _RefilledSampler(), collate
         self._loading = {"batch_sampler": self._sampler, "collate_fn": collate, "pin_memory": pin}
         # Only a process's first epoch starts persistent workers, so that must draw nothing that others would miss.
         if loader.persistent_workers:
@@ -100,7 +100,16 @@ class IndexedSteps(StepSource):
         # The loader draws its seed before the sampler runs, as it does for the stock Trainer.
         batches = iter(self._reader)
         next(first, None)
-        return (Step([MicroBatch(next(batches), len(indices)) for indices in own], size) for own, size in schedule)
+        return (
+            Step([MicroBatch(next(batches), len(each), origin=Origin(each, self._load)) for each in own], size)
+            for own, size in schedule
+        )
+
+    def _load(self, indices: list[int]) -> Batch:
+        """Make a batch in this process, as the loader does."""
+        dataset = self.loader.dataset
+        load_all = getattr(dataset, "__getitems__", None)
+        return self._collate(load_all(indices) if load_all else [dataset[index] for index in indices])
 
     def _seeding(self, schedule: Iterator[Scheduled], seed: int, epoch: int, done: int) -> Iterator[Scheduled]:
         for own, size in schedule:

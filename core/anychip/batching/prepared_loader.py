@@ -12,7 +12,7 @@ from anychip.batching.indexed import IndexedSteps
 from anychip.batching.prebatched import PrebatchedSteps
 from anychip.batching.regrouped import RememberingCollator
 from anychip.batching.step_layout import StepLayout
-from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource
+from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, on_copies
 from anychip.batching.streamed import StreamedSteps, stream_loader
 from anychip.batching.tensors import Batch, map_tensors, tensors_in, to_device
 from anychip.contracts import Backend, Collectives, Groups
@@ -122,7 +122,8 @@ class PreparedLoader:
         if group.size == 1 and loader.num_workers and layout.step_size == layout.micro_batch_size:
             # Nothing has to be pooled, so the workers can collate.
             batching = {"batch_size": layout.micro_batch_size, "drop_last": layout.drop_last}
-            return PrebatchedSteps(stream_loader(loader, collate_fn=collate, pin_memory=pin, **batching), layout, group)
+            reader = stream_loader(loader, collate_fn=replace(collate, most=None), pin_memory=pin, **batching)
+            return PrebatchedSteps(reader, layout, group, collate)
         return StreamedSteps(loader, layout, group, collate, self._split_stream)
 
     def synchronized(self, step: Step) -> Step:
@@ -130,6 +131,8 @@ class PreparedLoader:
         group = self._groups.tensor
         if group.size == 1:
             return step
+        # They must split a micro-batch alike, and only the sender would have its origin.
+        step = replace(step, micro_batches=[replace(each, origin=None) for each in step.micro_batches])
         # Their dropout masks must agree too, or the weights that they replicate would drift apart.
         step, host, device = group.broadcast_object((step, torch.get_rng_state(), self._backend.rng_state()))
         self._backend.set_rng_state(device)
@@ -174,7 +177,7 @@ class PreparedLoader:
             weight=sum(each.size for each in step.micro_batches) * group.size / step.size,
             is_filler=not step.micro_batches,
             collated=own,
-            collate=getattr(self._loader, "collate_fn", None),
+            collate=on_copies(getattr(self._loader, "collate_fn", None)),
             originals=dict(zip(tensors_in(batch), tensors_in(own.batch), strict=False)),
         )
         vars(self._current).update(vars(current))

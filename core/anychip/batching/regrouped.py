@@ -1,13 +1,13 @@
-"""Batches in which one example became several rows, such as a chosen and a rejected answer.
+"""Batches that are not a table of their examples: flattened, paired, or with all images' patches in one dimension.
 
-Only the collator knows which rows belong together, so a probe collates a few examples again instead of slicing.
+Only the collator knows what belongs to which example, so a probe collates a few again instead of slicing.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anychip.batching.steps import Collate, Example
-from anychip.batching.tensors import Batch, example_count
+from anychip.batching.steps import Collate, Example, shallow_copies
+from anychip.batching.tensors import Batch, example_count, is_table
 
 REMEMBERED_EXAMPLES = 3
 _ATTRIBUTE = "_anychip_examples"
@@ -19,15 +19,22 @@ class _DictWithAttributes(dict[str, object]):
 
 @dataclass(frozen=True)
 class RememberingCollator:
-    """Attaches its first examples to a batch that has more rows than examples."""
+    """Attaches its first examples to a batch that is not a table of them."""
 
     collate: Collate
+    #: How many, or `None` for all.
+    most: int | None = REMEMBERED_EXAMPLES
 
     def __call__(self, examples: list[Example]) -> Batch:
+        if not isinstance(examples, list):
+            return self.collate(examples)
+        size, kept = len(examples), shallow_copies(examples[: self.most])
         batch = self.collate(examples)
-        if isinstance(examples, list) and isinstance(batch, Mapping) and example_count(batch) > len(examples):
+        # A probe can do with a window of a flattened batch, which costs less.
+        is_wanted = self.most is None or example_count(batch) >= size
+        if is_wanted and isinstance(batch, Mapping) and not is_table(batch, size):
             batch = _DictWithAttributes(batch) if type(batch) is dict else batch
-            getattr(batch, "__dict__", {})[_ATTRIBUTE] = examples[:REMEMBERED_EXAMPLES]
+            getattr(batch, "__dict__", {})[_ATTRIBUTE] = kept
         return batch
 
 

@@ -1,9 +1,10 @@
 """A step, its micro-batches, and what every source of steps has in common."""
 
+import copy
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from anychip.batching.step_layout import StepLayout, chunks
-from anychip.batching.tensors import Batch, first_dimensions, take_examples
+from anychip.batching.tensors import Batch, is_table, take_examples
 from anychip.contracts import Collectives
 from anychip.randomness import RngState
 
@@ -22,6 +23,27 @@ Collate: TypeAlias = Callable[[list[Example]], Batch]
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a batch was made from: its examples, or their indices, and the function that makes a batch of them."""
+
+    items: Sequence[Example]
+    collate: Collate
+
+    def micro_batch(self) -> "MicroBatch":
+        return MicroBatch(self.collate(shallow_copies(self.items)), len(self.items), origin=self)
+
+
+def on_copies(collate: Collate | None) -> Collate | None:
+    """Make a collator that may be given the same examples again."""
+    return collate and (lambda examples: collate(shallow_copies(examples)))
+
+
+def shallow_copies(examples: Sequence[Example]) -> list[Example]:
+    """Copy examples that will be collated again, since many collators pop their labels."""
+    return [copy.copy(each) if isinstance(each, MutableMapping) else each for each in examples]
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     #: On the host.
     batch: Batch
@@ -29,16 +51,23 @@ class MicroBatch:
     size: int
     #: Its share of the step's loss. A filler, which only keeps a rank in step with the others, has 0.
     weight: float = 1.0
+    origin: Origin | None = field(default=None, repr=False)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave the origin, which holds the data set, out of what is sent to another rank."""
+        return {**vars(self), "origin": None}
 
     @property
     def can_split(self) -> bool:
-        """False where a collator has packed or paired the examples, so that they cannot be told apart."""
-        return isinstance(self.batch, Mapping) and set(first_dimensions(self.batch)) == {self.size}
+        """False where the examples are packed or paired, and are not at hand to be collated again."""
+        return self.origin is not None or is_table(self.batch, self.size)
 
     def split(self, most: int | None) -> list["MicroBatch"]:
         """Split into micro-batches of at most so many examples, if that is possible."""
         if most is None or self.size <= most or not self.can_split:
             return [self]
+        if (origin := self.origin) and not is_table(self.batch, self.size):
+            return [Origin(items, origin.collate).micro_batch() for items in chunks(origin.items, most)]
         return [MicroBatch(take_examples(self.batch, part), len(part)) for part in chunks(range(self.size), most)]
 
 

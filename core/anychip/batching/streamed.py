@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 import torch
 
 from anychip.batching.step_layout import StepLayout
-from anychip.batching.steps import Collate, Example, Loader, MicroBatch, Step, StepSource, length, loader_like
+from anychip.batching.steps import Collate, Example, Loader, Origin, Step, StepSource, length, loader_like
 from anychip.batching.tensors import map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import warn
@@ -82,7 +82,7 @@ class StreamedSteps(StepSource):
 
     def _step(self, examples: list[Example]) -> Step:
         own = self.layout.micro_batches(examples, self.group.rank)
-        return Step([MicroBatch(self._collate(each), len(each)) for each in own], len(examples))
+        return Step([Origin(each, self._collate).micro_batch() for each in own], len(examples))
 
     def _open(self) -> Iterator[Example]:
         """Open this rank's stream. The first time, compare its first examples with the other ranks'."""

@@ -78,6 +78,19 @@ def example_count(batch: Batch) -> int:
     return next(first_dimensions(batch), 1)
 
 
+def is_table(batch: Batch, size: int) -> bool:
+    """Whether `take_examples` can tell a batch's `size` examples apart, as it cannot if they are packed or paired."""
+
+    def runs_along(column: object) -> bool:
+        if isinstance(column, Mapping):
+            return all(map(runs_along, column.values()))
+        if isinstance(column, list | tuple):
+            return (isinstance(column, list) and len(column) == size) or not list(first_dimensions(column))
+        return set(first_dimensions(column)) <= {size}
+
+    return isinstance(batch, Mapping) and example_count(batch) == size and runs_along(batch)
+
+
 def take_examples(batch: Columns, chosen: list[int]) -> Columns:
     """Select some of a batch's examples. A column that does not run along them is kept as it is."""
     size = example_count(batch)

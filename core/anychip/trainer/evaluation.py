@@ -6,16 +6,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
-from transformers.trainer_pt_utils import nested_concat, nested_numpify
+from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
 from anychip.arguments.choices import refuse
 from anychip.attributes import replaced
 from anychip.batching.padding import Padding
 from anychip.batching.prepared_loader import PreparedLoader, own_or_filler
-from anychip.batching.step_layout import chunks
 from anychip.batching.steps import MicroBatch, Step, StepSource
-from anychip.batching.tensors import IGNORED, Batch, map_tensors, to_host
+from anychip.batching.tensors import Batch, map_tensors, to_host
 from anychip.checks.padding_check import choose_padding
 from anychip.checks.weighting import CountsByUnit, Weighting, unlabelled
 from anychip.checks.weighting_check import find_weighting
@@ -26,11 +25,9 @@ from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import notify, overrides
 from anychip.trainer.compat.private_calls import Metrics
 from anychip.trainer.data_checks import empty
+from anychip.trainer.joining import OutputJoiner, Outputs
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.trainer_objective import TrainerObjective
-
-#: Whichever of "predictions", "label_ids", "inputs" and "losses" there are.
-Outputs = dict[str, Batch]
 
 _SAMPLED_BATCHES = 4
 
@@ -73,7 +70,9 @@ class EvaluationLoop:
         self._losses: list[BatchLoss] = []
         self._outputs: list[Outputs] = []
         self._sample: list[Batch] = []
-        self._examples = 0
+        #: The examples of each step so far, over all ranks.
+        self._sizes: list[int] = []
+        self._joiner = OutputJoiner(self._settings.gather_objects)
         self._padding = Padding()
         self._speedups = ActiveSpeedups(binding.engine.speedups, objective, binding.plan)
         self._limit = MemoryLimit(
@@ -90,7 +89,7 @@ class EvaluationLoop:
         self._enter_evaluation_mode()
         with self._placement.running():
             metrics = self._evaluate_all(loader, keep_outputs=predicting or not self._settings.batch_eval_metrics)
-            if not self._examples:
+            if not self._sizes:
                 raise empty("test set" if predicting else "evaluation set")
             has_loss = self._losses and self._backend.capabilities.real_results
             loss = {f"{prefix}_loss": self._full_loss()} if has_loss else {}
@@ -101,7 +100,7 @@ class EvaluationLoop:
             **loss,
         }
         named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
-        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, self._examples)  # type: ignore[arg-type]
+        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, sum(self._sizes))  # type: ignore[arg-type]
 
     def _enter_evaluation_mode(self) -> None:
         trainer = self._trainer
@@ -122,7 +121,7 @@ class EvaluationLoop:
                     raise EvaluationCutShort
                 step = loader.synchronized(step)
                 own = own_or_filler(step.micro_batches, self._group)
-                if not self._examples:
+                if not self._sizes:
                     self._set_up(self._group.broadcast_object(own.batch), source, until)
                 outputs = self._evaluate(step, own)
                 notify(self._trainer, "on_prediction_step")
@@ -142,19 +141,19 @@ class EvaluationLoop:
 
     def _evaluate(self, step: Step, own: MicroBatch) -> Outputs:
         # A sharded model needs as many passes on each rank.
-        def attempt() -> list[tuple[BatchLoss | None, Outputs]]:
-            return [
-                self._predict(part) for part in own.split(None if self._placed.mesh.shards_models else self._limit.size)
-            ]
+        def attempt() -> list[tuple[BatchLoss | None, Outputs, int]]:
+            parts = own.split(None if self._placed.mesh.shards_models else self._limit.size)
+            return [(*self._predict(part), part.size) for part in parts]
 
         with replaced(self._current, weight=1.0, is_filler=not step.micro_batches):
             results = self._limit.run(attempt)
         results = [
             each for theirs in self._group.all_gather_object(results if step.micro_batches else []) for each in theirs
         ]
-        self._examples += step.size
-        self._losses += [loss for loss, _ in results if loss is not None]
-        return _joined([outputs for _, outputs in results], self._settings.gather_objects)
+        losses, outputs, sizes = zip(*results, strict=True)
+        self._sizes.append(sum(sizes))
+        self._losses += filter(None, losses)
+        return self._joiner.join(outputs, sizes)
 
     def _predict(self, micro_batch: MicroBatch) -> tuple[BatchLoss | None, Outputs]:
         """Compute one micro-batch's loss and outputs, on the host."""
@@ -179,7 +178,7 @@ class EvaluationLoop:
 
     def _arrays(self) -> Outputs:
         if self._settings.concatenate_batches:
-            return map_tensors(nested_numpify, _joined(self._outputs, self._settings.gather_objects))  # type: ignore[no-any-return]
+            return map_tensors(nested_numpify, self._joiner.join(self._outputs, self._sizes))  # type: ignore[no-any-return]
         names = self._outputs[0] if self._outputs else ()
         return {name: [map_tensors(nested_numpify, outputs[name]) for outputs in self._outputs] for name in names}
 
@@ -212,16 +211,3 @@ def _marking_last(steps: Iterator[Step]) -> Iterator[tuple[Step, bool]]:
     while upcoming is not None:
         step, upcoming = upcoming, next(steps, None)
         yield step, upcoming is None
-
-
-def _joined(outputs: list[Outputs], lists_hold_examples: bool = False) -> Outputs:
-    """Joins in pairs: appending each batch to all before it would copy the first ones again and again."""
-    if lists_hold_examples and outputs:
-        lists = [name for name, value in outputs[0].items() if isinstance(value, list)]
-        others = _joined([{name: each[name] for name in each if name not in lists} for each in outputs])
-        return {**others, **{name: [item for each in outputs for item in each[name]] for name in lists}}
-    while len(outputs) > 1:
-        outputs = [
-            nested_concat(pair[0], pair[1], IGNORED) if len(pair) == 2 else pair[0] for pair in chunks(outputs, 2)
-        ]
-    return outputs[0] if outputs else {}

@@ -9,6 +9,7 @@ from torch import nn
 
 from anychip.attributes import replaced
 from anychip.batching.prepared_loader import PreparedLoader
+from anychip.batching.steps import on_copies
 from anychip.batching.tensors import Batch
 from anychip.checks.objective import Objective, label_rules_for
 from anychip.layout.placed_model import PlacedModel
@@ -35,7 +36,7 @@ class TrainerObjective(Objective):
             optimizer=trainer.optimizer,
             label_names=trainer.label_names,
             label_rules=label_rules_for(trainer.model, custom_loss=not has_stock_loss(trainer)),
-            collate=getattr(loader, "collate_fn", None),
+            collate=on_copies(getattr(loader, "collate_fn", None)),
             pad_token=getattr(trainer.processing_class, "pad_token_id", None),
             loss_only=not (own_loss or overrides(trainer, "compute_loss") or overrides(trainer, "training_step")),
         )

@@ -120,7 +120,7 @@ class MemoryLimit:
                 f"Shorten the examples, or try {_SAVE_MEMORY}."
             )
         if self._obstacle or not self.in_hand.can_split:
-            obstacle = self._obstacle or "the collator's batch cannot be split into examples"
+            obstacle = self._obstacle or "the batch cannot be split, and its examples are not at hand to collate again"
             return f"auto_find_batch_size cannot redo this pass, since {obstacle}. {self._advice}"
         if not self.retries:
             return f"Set auto_find_batch_size=True to redo such a pass in smaller micro-batches. Or: {self._advice}"

@@ -1,0 +1,54 @@
+"""Joins the outputs of an evaluation's micro-batches, in the order of their examples."""
+
+from collections.abc import Mapping, Sequence
+
+from transformers.trainer_pt_utils import nested_concat
+
+from anychip.batching.step_layout import chunks
+from anychip.batching.tensors import IGNORED, Batch, first_dimensions
+
+#: Whichever of "predictions", "label_ids", "inputs" and "losses" there are.
+Outputs = dict[str, Batch]
+#: The keys and indices that lead to a value in the outputs.
+_Place = tuple[object, ...]
+
+
+class OutputJoiner:
+    """Tensors are padded and concatenated. A list has either an item for each example, or several columns."""
+
+    def __init__(self, gathers_objects: bool) -> None:
+        self._gathers_objects = gathers_objects
+        self._holds_examples: dict[_Place, bool] = {}
+
+    def join(self, outputs: Sequence[Outputs], sizes: Sequence[int]) -> Outputs:
+        """`sizes` has the number of examples behind each of the outputs."""
+        return self._join(outputs, sizes, ()) if outputs else {}
+
+    def _join(self, parts: Sequence[Batch], sizes: Sequence[int], place: _Place) -> Batch:
+        first: Batch = parts[0]
+        kind: Batch = type(first)
+        if isinstance(first, list) and self._lists_hold_examples(parts, sizes, place):
+            return [item for part in parts for item in part]
+        if isinstance(first, Mapping):
+            joined = {key: self._join([part[key] for part in parts], sizes, (*place, key)) for key in first}
+            return kind(joined) if len(parts) > 1 else first
+        if isinstance(first, list | tuple):
+            columns = [self._join(each, sizes, (*place, n)) for n, each in enumerate(zip(*parts, strict=False))]
+            return kind(columns) if len(parts) > 1 else first
+        # In pairs, since appending each batch to all before it would copy the first ones again and again.
+        while len(parts) > 1:
+            parts = [nested_concat(two[0], two[1], IGNORED) if len(two) == 2 else two[0] for two in chunks(parts, 2)]
+        return parts[0]
+
+    def _lists_hold_examples(self, lists: Sequence[list[Batch]], sizes: Sequence[int], place: _Place) -> bool:
+        if self._gathers_objects and len(place) == 1:
+            return True
+        pairs = list(zip(lists, sizes, strict=True))
+        if any(len(each) != size for each, size in pairs):
+            self._holds_examples[place] = False
+        elif len(set(sizes)) > 1 or any(set(first_dimensions(each)) != {size} for each, size in pairs):
+            self._holds_examples[place] = True
+        # Otherwise both readings fit, as for two images with two boxes each. Earlier batches may have told.
+        if place in self._holds_examples:
+            return self._holds_examples[place]
+        return place[0] != "predictions" and (sizes[0] == 1 or isinstance(lists[0][0], Mapping))
