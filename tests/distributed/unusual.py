@@ -3,16 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from anychip import AnychipWarning, SettingError
 from anychip.batching.tensors import map_tensors
-from distributed import RANK
+from distributed import FULL, RANK, ZERO, each
 from distributed.cases import case
 from support import oracle
 from support.faults import fits
 from support.irregular import Detector, flattened, images, listing_labels
-from support.tasks import CAUSAL
-from support.trainers import build, extended
+from support.optimizers import Estimating, Momentum, Thawing, Two, WithModes, with_frozen_layers
+from support.tasks import CAUSAL, CLASSIFY
+from support.trainers import ADAMW, build, extended
 
 ROWS = CAUSAL.rows(17)
 
@@ -41,3 +43,42 @@ def each_example_keeps_its_own_labels(as_dictionaries):
     batches = build(Detector(), args, data_collator=listing_labels).predict(rows).label_ids
     labels = [map_tensors(torch.Tensor.numpy, row["labels"]) for row in rows]
     np.testing.assert_equal(batches, [labels[:4], labels[4:8], labels[8:]])
+
+
+def trained(kind, resume=None, **layout):
+    model = CLASSIFY.model("bert")
+    args = extended(**layout, save_strategy="steps", save_steps=3, per_device_train_batch_size=2, max_steps=6)
+    trainer = build(model, args, CLASSIFY.rows(24), optimizers=(kind(model.parameters()), None))
+    trainer.train(resume)
+    return trainer
+
+
+@case(2, **{kind.__name__: (kind,) for kind in (Two, WithModes, Estimating)})
+def zero_1_leaves_an_optimizer_unsharded_that_needs_it(kind):
+    expected = trained(kind, output_dir="plain").model
+    with pytest.warns(AnychipWarning, match=f"zero_1 is not used for {kind.__name__}"):
+        for resume in (None, "out/checkpoint-3"):
+            oracle.assert_same_weights(trained(kind, resume, **ZERO).model, expected, 1e-6)
+
+
+@case(2)
+def zero_1_shards_an_unknown_optimizer_that_updates_each_weight_alone():
+    trainer = trained(Momentum, **ZERO)
+    assert 0 < len(trainer.optimizer.state) < len(list(trainer.model.parameters()))
+
+
+@case(2)
+def a_sharded_model_refuses_an_optimizer_whose_shards_could_not_be_saved():
+    with pytest.raises(SettingError, match="state_dict of Two"):
+        trained(Two, **FULL)
+
+
+@case(2, **each({"zero": ZERO, "full": FULL}))
+def added_groups_are_resumed(layout):
+    def final_weights(resume):
+        args = extended(**ADAMW, **layout, save_strategy="steps", save_steps=2, max_steps=4)
+        build(with_frozen_layers(CLASSIFY.model("bert")), args, CLASSIFY.rows(32), callbacks=[Thawing()]).train(resume)
+        return load_file("out/checkpoint-4/model.safetensors")
+
+    expected = {name: weight.clone() for name, weight in final_weights(None).items()}
+    oracle.assert_same_weights(final_weights("out/checkpoint-2"), expected, 1e-7)

@@ -1,14 +1,18 @@
 """Converts an optimizer's state between its shards and torch's usual state dict, with parameter names added."""
 
+from collections.abc import Collection
+from itertools import chain, count
+
 import torch
 
-from anychip.batching.tensors import to_host
+from anychip.batching.tensors import map_tensors, to_host
 from anychip.checkpoints.files import Contents
 from anychip.errors import CheckpointError
 from anychip.layout.placed_optimizer import PlacedOptimizer, optimized_weights, scatter_state
 
 # These describe how a step is computed here, not the training.
 _LOCAL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
+_OUR_KEYS = ("class_name", "weight_dtypes", "added_weights")
 
 
 class OptimizerState:
@@ -54,38 +58,65 @@ class OptimizerState:
 
     def _with_names(self, saved: Contents, states: dict[int, Contents]) -> Contents:
         groups = [{**g, "param_names": [self._names[index] for index in g["params"]]} for g in saved["param_groups"]]
+        named = zip(self._names, self._parameters, strict=True)
+        added = {name: weight.requires_grad for name, weight in named if weight not in self._placed.first_weights}
         return {
             **saved,
+            **({"added_weights": added} if added else {}),
             "state": states,
             "param_groups": groups,
             "class_name": self._kind,
             "weight_dtypes": self._dtypes,
         }
 
-    def load(self, saved: Contents) -> list[int]:
-        """Load this rank's shards. Returns, for each parameter group, the saved group that it continues."""
-        if (saved_kind := saved.pop("class_name", self._kind)) != self._kind:
+    def load(self, saved: Contents, only: Collection[str] | None = None) -> list[int | None]:
+        """Load the shards of all parameters, or `only` some. Returns the saved group that each group continues."""
+        if (saved_kind := saved.get("class_name", self._kind)) != self._kind:
             raise CheckpointError(
                 f"The checkpoint's optimizer is {saved_kind}, and this one is {self._kind}. Use the same, or load "
                 "only the weights with from_pretrained."
             )
+        wanted, current = set(self._names if only is None else only), self._optimizer.state_dict()
         places, states = _saved_places(saved, self._names), {}
+        if only is None:
+            _require_same_parameters(places.keys() - self.not_yet_added(saved), wanted)
         for index, (name, parameter) in enumerate(zip(self._names, self._parameters, strict=True)):
-            state = saved["state"].get(places[name][1])
-            if state and self._holders[index] in (None, self._mesh.data.rank):
-                own = {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in state.items()}
+            if name not in wanted:
+                states[index] = current["state"].get(index, {})
+            elif self._holders[index] in (None, self._mesh.data.rank):
+                own = map_tensors(torch.clone, saved["state"].get(places[name][1], {}))
                 states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
+        states = {index: state for index, state in states.items() if state}
 
-        groups, origins, last = [], [], len(saved["param_groups"]) - 1
-        for position, group in enumerate(self._optimizer.state_dict()["param_groups"]):
-            origins.append(places[self._names[group["params"][0]]][0] if group["params"] else min(position, last))
-            settings = saved["param_groups"][origins[-1]]
-            groups.append({**group, **{key: value for key, value in settings.items() if key not in _LOCAL_KEYS}})
-        same_dtypes = saved.pop("weight_dtypes", None) == self._dtypes
-        self._optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
-        for index, state in states.items() if same_dtypes else ():
+        origins: list[int | None] = []
+        for position, group in enumerate(current["param_groups"]):
+            origin = min(position, len(saved["param_groups"]) - 1) if only is None else None
+            if group["params"] and (name := self._names[group["params"][0]]) in wanted:
+                origin = places[name][0]
+            origins.append(origin)
+            settings = {} if origin is None else saved["param_groups"][origin]
+            current["param_groups"][position] = {**group, **{k: v for k, v in settings.items() if k not in _LOCAL_KEYS}}
+        others = {key: value for key, value in saved.items() if key not in _OUR_KEYS}
+        self._optimizer.load_state_dict({**others, "state": states, "param_groups": current["param_groups"]})
+        for index, state in states.items() if saved.get("weight_dtypes") == self._dtypes else ():
             _undo_rounding(self._optimizer.state[self._parameters[index]], state)
         return origins
+
+    def not_yet_added(self, saved: Contents) -> set[str]:
+        """The model's parameters that the saved run added to its optimizer on the way, and this one lacks."""
+        return set(saved.get("added_weights", ())).intersection(self._placed.names().values()) - set(self._names)
+
+    def add_missing(self, saved: Contents) -> None:
+        """Add those parameters to the groups that they were in, and thaw them as they were."""
+        missing = self.not_yet_added(saved)
+        weights = {name: weight for weight, name in self._placed.names().items()}
+        groups = {weight: group for group in self._optimizer.param_groups for weight in group["params"]}
+        for names in (group["param_names"] for group in saved["param_groups"]):
+            added = [weights[name].requires_grad_(saved["added_weights"][name]) for name in names if name in missing]
+            if added and weights[names[0]] in groups:
+                groups[weights[names[0]]]["params"] += added
+            elif added:
+                self._optimizer.add_param_group({"params": added})
 
 
 def _undo_rounding(loaded: Contents, saved: Contents) -> None:
@@ -99,14 +130,16 @@ def _saved_places(saved: Contents, names: list[str]) -> dict[str, tuple[int, int
     """Each name's group and index in a saved state. The stock Trainer's has no names, only their order."""
     groups = saved["param_groups"]
     places = [(number, index) for number, group in enumerate(groups) for index in group["params"]]
-    saved_names = [name for group in groups for name in group.get("param_names", ())] or names
-    if len(places) != len(names) or set(saved_names) != set(names):
-        example = "".join(f", such as {name!r}" for name in sorted(set(saved_names) ^ set(names))[:1])
+    saved_names = [name for group in groups for name in group.get("param_names", ())]
+    return dict(zip(saved_names or chain(names, map("#{}".format, count(len(names)))), places, strict=False))
+
+
+def _require_same_parameters(theirs: set[str], ours: set[str]) -> None:
+    if theirs != ours:
         raise CheckpointError(
-            f"The checkpoint's optimizer trains {len(places)} parameters and this one {len(names)}, and they "
-            f"differ{example}. Train the same ones, or load only the weights with from_pretrained."
+            f"The checkpoint's optimizer trains {len(theirs)} parameters and this one {len(ours)}, and they differ, "
+            f"such as {min(theirs ^ ours)!r}. Train the same ones, or load only the weights with from_pretrained."
         )
-    return dict(zip(saved_names, places, strict=True))
 
 
 def _is_per_element(value: object) -> bool:

@@ -1,13 +1,14 @@
 """An optimizer on the mesh: which weights it trains, how they are sharded, and which rank holds their state."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
 from anychip.contracts import Backend, ModelParallel, Zero1
-from anychip.errors import SettingError
+from anychip.errors import SettingError, warn
 from anychip.layout.mesh import Mesh
+from anychip.layout.optimizer_kinds import has_usual_state, why_not_zero_1
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placing import SUCCESSOR
 from anychip.layout.together import require_agreement
@@ -26,6 +27,16 @@ class PlacedOptimizer:
     #: The models whose weights it trains, and the model that each weight belongs to.
     models: Sequence[PlacedModel]
     owners: Mapping[torch.Tensor, PlacedModel]
+    #: The weights that it had when it was placed. Any others were added during the run.
+    first_weights: frozenset[torch.Tensor]
+    #: If not, only the optimizer itself knows what its state dict holds.
+    has_usual_state: bool
+    #: What is left to do of loading a checkpoint.
+    still_to_load: list[Callable[[], None]] = field(default_factory=list)
+
+    def finish_loading(self) -> None:
+        while self.still_to_load:
+            self.still_to_load.pop()()
 
     def names(self) -> dict[torch.Tensor, str]:
         """Each parameter's name in its model, unless two models would give the same names."""
@@ -49,6 +60,9 @@ def place_optimizer(
     for placed in models:
         _follow_replaced_weights(optimizer, placed)
         owners.update(dict.fromkeys(placed.model.parameters(), placed))
+    is_usual = has_usual_state(optimizer)
+    if mesh.shards_models:
+        _require_shardable(type(optimizer).__name__, is_usual)
     _choose_kernels(optimizer, backend, mesh, plan)
     settings = {
         f"the optimizer's {key} in group {number}": len(value) if key == "params" else repr(value)
@@ -57,8 +71,9 @@ def place_optimizer(
         if key == "params" or isinstance(value, int | float | tuple)
     }
     require_agreement(mesh.world, settings)
-    trained = list(dict.fromkeys(owners[weight] for weight in optimized_weights(optimizer) if weight in owners))
-    result = PlacedOptimizer(optimizer, mesh, mesh.new_zero_1() if mesh.new_zero_1 else Zero1(), trained, owners)
+    weights, zero_1 = optimized_weights(optimizer), _choose_zero_1(optimizer, mesh, plan)
+    trained = list(dict.fromkeys(owners[weight] for weight in weights if weight in owners))
+    result = PlacedOptimizer(optimizer, mesh, zero_1, trained, owners, frozenset(weights), is_usual)
     result.zero_1.shard(optimizer, lambda weight: result.sharding_of(weight).local(weight))
     # Kept on the optimizer, since its state stays sharded for as long as it lives. Its pickles leave this out.
     vars(optimizer)[_PLACED] = result
@@ -80,19 +95,39 @@ def _follow_replaced_weights(optimizer: torch.optim.Optimizer, placed: PlacedMod
                     optimizer.state[new] = scatter_state(placed.sharding, names[new], optimizer.state.pop(old), new)
 
 
-def _choose_kernels(optimizer: torch.optim.Optimizer, backend: Backend, mesh: Mesh, plan: Plan) -> None:
-    if mesh.shards_models and (kind := type(optimizer).__name__) in _NEED_FULL_WEIGHTS:
+def _choose_zero_1(optimizer: torch.optim.Optimizer, mesh: Mesh, plan: Plan) -> Zero1:
+    if mesh.new_zero_1 is None:
+        return Zero1()
+    if (reason := mesh.world.broadcast_object(why_not_zero_1(optimizer))) is None:
+        return mesh.new_zero_1()
+    kind = type(optimizer).__name__
+    plan.record("zero_1", False, f"not for {kind}: {reason}")
+    warn(f"zero_1 is not used for {kind}, since {reason}. The result is the same, but every rank holds all its state.")
+    return Zero1()
+
+
+def _require_shardable(kind: str, is_usual: bool) -> None:
+    if not is_usual:
+        raise SettingError(
+            f"The state_dict of {kind} does not say which state belongs to which weight, so its shards could not be "
+            "saved. Use one optimizer with several parameter groups, or drop fully_shard and tensor_parallel_size."
+        )
+    if kind in _NEED_FULL_WEIGHTS:
         raise SettingError(
             f"{kind} needs full weight matrices, which tensor parallel and full sharding shard. "
             "Use an element-wise optimizer such as AdamW, or zero_1=True alone."
         )
+
+
+def _choose_kernels(optimizer: torch.optim.Optimizer, backend: Backend, mesh: Mesh, plan: Plan) -> None:
     if mesh.tensor.size > 1:
         off, reason = ["fused", "foreach"], "its kernels cannot mix sharded and unsharded weights"
     elif not backend.capabilities.fused_optimizers:
         off, reason = ["fused"], f"the {backend.name} backend does not declare it"
     else:
         return
-    for group in optimizer.param_groups:
+    # A group that is added later starts from the defaults.
+    for group in (*optimizer.param_groups, getattr(optimizer, "defaults", {})):
         if group.get("fused"):
             plan.record("fused optimizer", False, reason)
         group.update({key: False for key in off if key in group})

@@ -25,7 +25,9 @@ from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import notify, overrides
 from anychip.trainer.compat.private_calls import Metrics
 from anychip.trainer.data_checks import empty
+from anychip.trainer.idle_requests import check_evaluation
 from anychip.trainer.joining import OutputJoiner, Outputs
+from anychip.trainer.modes import set_optimizer_mode
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.trainer_objective import TrainerObjective
 
@@ -72,6 +74,8 @@ class EvaluationLoop:
         self._sample: list[Batch] = []
         #: The examples of each step so far, over all ranks.
         self._sizes: list[int] = []
+        #: The names of the outputs so far.
+        self._found: set[str] = set()
         self._joiner = OutputJoiner(self._settings.gather_objects)
         self._padding = Padding()
         self._speedups = ActiveSpeedups(binding.engine.speedups, objective, binding.plan)
@@ -94,6 +98,7 @@ class EvaluationLoop:
             has_loss = self._losses and self._backend.capabilities.real_results
             loss = {f"{prefix}_loss": self._full_loss()} if has_loss else {}
         self._placed.sharding.release(self._placed.model)
+        check_evaluation(self._trainer, self._found, predicting=predicting)
         arrays = self._arrays()
         metrics = {
             **denumpify_detensorize(metrics if self._settings.batch_eval_metrics else self._metrics(arrays)),
@@ -109,8 +114,7 @@ class EvaluationLoop:
                 raise refuse("Half-precision evaluation of a sharded model", "Use bf16=True or fp16=True instead.")
             trainer.model.to(self._settings.eval_dtype)
         trainer.model.eval()
-        if callable(switch := getattr(trainer.optimizer, "eval", None)):
-            switch()
+        set_optimizer_mode(trainer.optimizer, training=False)
 
     def _evaluate_all(self, loader: PreparedLoader, keep_outputs: bool) -> Metrics:
         """Returns the metrics, if they are computed batch by batch."""
@@ -124,6 +128,7 @@ class EvaluationLoop:
                 if not self._sizes:
                     self._set_up(self._group.broadcast_object(own.batch), source, until)
                 outputs = self._evaluate(step, own)
+                self._found.update(outputs, ["loss"] if self._losses else [])
                 notify(self._trainer, "on_prediction_step")
                 if self._settings.batch_eval_metrics:
                     metrics = self._metrics(map_tensors(self._backend.move, outputs), compute_result=is_last)

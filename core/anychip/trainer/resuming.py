@@ -99,7 +99,7 @@ def _restore_training_state(
     follows_steps = isinstance(scheduler, LambdaLR)
     followed_steps = "lr_lambdas" in files.load(folder / files.SCHEDULER)
     same_kind = (follows_steps and followed_steps) or "lr_scheduler_type" not in changes.arguments
-    generators = (state if same_kind else replace(state, scheduler=None)).restore(folder)
+    generators = (state if same_kind else replace(state, scheduler=None)).restore(folder, awaits_callbacks=True)
     if not same_kind:
         for group in trainer.optimizer.param_groups:
             group["lr"] = group.get("initial_lr", group["lr"])

@@ -30,7 +30,7 @@ from anychip.trainer.compat.private_overrides import PrivateOverrides, TrialEnde
 from anychip.trainer.data_checks import require_examples
 from anychip.trainer.evaluation import EvaluationLoop, evaluation_objective
 from anychip.trainer.loop import TrainingLoop
-from anychip.trainer.modes import sparing_a_change_of_mode
+from anychip.trainer.modes import sparing_a_change_of_mode, with_evaluated_weights
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.reporting import direct_tensorboard
 from anychip.trainer.resuming import ResumeFrom
@@ -198,7 +198,8 @@ class Trainer(PrivateOverrides):
     def _write_checkpoint(self) -> None:
         if self._loop is None:
             raise AnychipError("There is no training to checkpoint yet. Call train(), or use save_model().")
-        self._loop.write_checkpoint()
+        with with_evaluated_weights(self.model, self.optimizer):
+            self._loop.write_checkpoint()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None or isinstance(eval_dataset, str) else eval_dataset
@@ -232,9 +233,15 @@ class Trainer(PrivateOverrides):
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Write an ordinary model folder. If the model is sharded, every rank must call this."""
-        model, private = self.model, PrivateCalls(self)
         if not self._has_results:
             return
+        with with_evaluated_weights(self.model, self.optimizer):
+            self._write_model(output_dir, waits=not _internal_call)
+        if self._argument_binding.settings().push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _write_model(self, output_dir: str | os.PathLike[str] | None, *, waits: bool) -> None:
+        model, private = self.model, PrivateCalls(self)
         writes, sharded = self.args.should_save, sharding_record(model) is not None
         state = self._model_placement.placed().full_state_dict(keep=writes) if sharded else None
         wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
@@ -245,10 +252,8 @@ class Trainer(PrivateOverrides):
                 state = untied(state or model.state_dict())
             with saving_arguments(self), saving_on_this_rank(model):
                 private.save(os.fspath(output_dir or private.run_folder(None)), state)
-        if sharded and not _internal_call:
+        if sharded and waits:
             self.runtime.collectives.barrier()
-        if self._argument_binding.settings().push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     @property
     def _has_results(self) -> bool:

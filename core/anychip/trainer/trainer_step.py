@@ -22,6 +22,8 @@ from anychip.runtime.step.update import StepVerdict
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import notify, overrides
 from anychip.trainer.compat.private_calls import PrivateCalls
+from anychip.trainer.idle_requests import LeftOutWeights
+from anychip.trainer.modes import set_optimizer_mode
 from anychip.trainer.trainer_objective import TrainerObjective
 
 
@@ -47,6 +49,7 @@ class TrainerStep(StepListener):
             advice="Lower per_device_train_batch_size and raise gradient_accumulation_steps, for the same result.",
             listener=self,
         )
+        self._optimizer, self._left_out = optimizer, LeftOutWeights(self._placed.model, optimizer.optimizer)
         self._operations: dict[object, float] = {}
         self._counts_its_own_operations = overrides(self._trainer, "floating_point_ops")
         #: Whether the latest step ran out of memory and was redone.
@@ -75,6 +78,8 @@ class TrainerStep(StepListener):
     def run(self, step: Step) -> StepVerdict | None:
         limit = self._step.limit
         size_before = limit.size
+        self._optimizer.finish_loading()
+        set_optimizer_mode(self._optimizer.optimizer, training=True)
         verdict = self._step.run(step.micro_batches, self._run_micro_batch, self._settings.max_grad_norm)
         self.was_split = limit.size != size_before
         return verdict
@@ -109,6 +114,7 @@ class TrainerStep(StepListener):
     def before_update(self, micro_batches: Sequence[MicroBatch]) -> None:
         self._trainer.current_flos += sum(self._operations_in(each.batch) for each in micro_batches if each.weight)
         self._trainer.accelerator.gradients_are_final = True
+        self._left_out.warn_of_gradients()
         notify(self._trainer, "on_pre_optimizer_step")
 
     def after_update(self, verdict: StepVerdict) -> None:

@@ -68,7 +68,8 @@ class Updater:
     def judge(self, *values: torch.Tensor) -> StepVerdict:
         """Find whether the step is finite. This is its one read of the device; a lazy device is not read at all."""
         together = torch.stack(values)
-        unread = self._backend.capabilities.lazy and self._loss_scale is None
+        # State that the optimizer keeps to itself could not be masked.
+        unread = self._backend.capabilities.lazy and self._loss_scale is None and self._placed.has_usual_state
         return StepVerdict(together if unread else together.cpu(), is_read=not unread)
 
     def apply(self, verdict: StepVerdict, statistics: Sequence[RunningStatistics]) -> None:

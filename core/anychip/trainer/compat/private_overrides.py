@@ -18,6 +18,8 @@ from anychip.layout.together import failing_together
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import BaseTrainer
 from anychip.trainer.compat.private_calls import Metrics, Trial
+from anychip.trainer.idle_requests import check_transform
+from anychip.trainer.modes import set_optimizer_mode
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.trainer_data import TrainerData
 
@@ -46,6 +48,9 @@ class PrivateOverrides(BaseTrainer):
         self._write_checkpoint()
 
     def _load_best_model(self) -> None:
+        # The saved weights are those of evaluation mode, which a later change to that mode would spoil.
+        if set_optimizer_mode(self.optimizer, training=False):
+            self.model.eval()
         self._load_from_checkpoint(str(self.state.best_model_checkpoint))
 
     def _report_to_hp_search(self, trial: Trial, step: int, metrics: Metrics) -> None:
@@ -59,6 +64,11 @@ class PrivateOverrides(BaseTrainer):
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         self._model_placement.move_early(model)
+
+    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
+        kept = super()._remove_unused_columns(dataset, description)
+        check_transform(dataset, kept)
+        return kept
 
     def _prepare_input(self, data: Batch) -> Batch:
         return to_device(data, self._argument_binding.runtime.backend)
