@@ -68,6 +68,26 @@ def zero_1_shards_an_unknown_optimizer_that_updates_each_weight_alone():
 
 
 @case(2)
+def zero_1_shows_all_gradients_and_weights_to_the_optimizers_hooks():
+    def with_hooks(weights):
+        def clip(*_):
+            torch.nn.utils.clip_grad_norm_(weights, 0.1)
+
+        @torch.no_grad()
+        def shrink(*_):
+            torch._foreach_mul_(weights, 1 - 1e-3 * float(torch.nn.utils.get_total_norm(weights)))
+
+        optimizer = torch.optim.SGD(weights := list(weights), 0.1)
+        optimizer.register_step_pre_hook(clip)
+        optimizer.register_step_post_hook(shrink)
+        return optimizer
+
+    expected = CLASSIFY.model("bert")
+    oracle.train(expected, CLASSIFY.rows(24), 4, optimizer=with_hooks(expected.parameters()))
+    oracle.assert_same_weights(trained(with_hooks, **ZERO).model, expected)
+
+
+@case(2)
 def a_sharded_model_refuses_an_optimizer_whose_shards_could_not_be_saved():
     with pytest.raises(SettingError, match="state_dict of Two"):
         trained(Two, **FULL)

@@ -75,6 +75,19 @@ def test_weights_that_join_the_optimizer_do_not_warn():
     assert len(trainer.optimizer.param_groups) == 3
 
 
+@pytest.mark.parametrize(
+    ("idle", "remedy", "message"),
+    [
+        ({"warmup_steps": 2}, {"lr_scheduler_type": "constant_with_warmup"}, "Use 'constant_with_warmup'"),
+        ({"eval_steps": 2}, {"eval_strategy": "steps"}, "Set eval_strategy='steps'"),
+    ],
+)
+def test_an_argument_that_needs_another(idle, remedy, message):
+    with pytest.warns(AnychipWarning, match=message):
+        build(CLASSIFY.model("bert"), plain(**idle, max_steps=1), ROWS).train()
+    build(CLASSIFY.model("bert"), plain(**idle, **remedy, max_steps=1), ROWS, eval_dataset=ROWS).train()
+
+
 def transformed(transform):
     return datasets.Dataset.from_list([{**row, "extra": [7]} for row in ROWS]).with_transform(transform)
 

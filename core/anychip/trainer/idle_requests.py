@@ -34,6 +34,17 @@ class LeftOutWeights:
             )
 
 
+def check_schedules(trainer: BaseTrainer, steps: int) -> None:
+    """Warn of a warm-up or an interval that nothing will follow."""
+    args, group = trainer.args, trainer.optimizer.param_groups[0]
+    is_constant = args.lr_scheduler_type == "constant" and group.get("lr") == group.get("initial_lr")
+    # A schedule-free optimizer warms up by itself.
+    if is_constant and args.get_warmup_steps(steps) and "warmup_steps" not in group:
+        warn("A warm-up is set, but lr_scheduler_type='constant' has none. Use 'constant_with_warmup'.")
+    if args.eval_steps and args.eval_strategy == "no":
+        warn("eval_steps is set, but nothing is evaluated during training. Set eval_strategy='steps'.")
+
+
 def check_evaluation(trainer: BaseTrainer, found: Collection[str], *, predicting: bool) -> None:
     """Warn if an evaluation could not give what was asked for. `found` names its outputs, and "loss" if it had one."""
     no_names = "no argument of the model's forward is named for labels. Set label_names, such as ['labels']"

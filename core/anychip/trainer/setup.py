@@ -24,6 +24,7 @@ from anychip.trainer.changes import ResumeChanges
 from anychip.trainer.checkpointing import TrainerCheckpoints, stateful_callbacks
 from anychip.trainer.compat.base_trainer import BaseTrainer
 from anychip.trainer.compat.private_calls import PrivateCalls, Trial
+from anychip.trainer.idle_requests import check_schedules
 from anychip.trainer.loop import Duration, TrainingLoop, advance_schedule
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.reporting import direct_tensorboard
@@ -136,6 +137,7 @@ class RunSetup:
         # Some schedules work their floor out from the rate that they are built with.
         with replaced(trainer.args, learning_rate=float(record.settings["learning_rate"])):
             trainer.create_optimizer_and_scheduler(num_training_steps=duration.max_steps)
+        check_schedules(trainer, duration.max_steps)
         trainer.model.zero_grad()
         return TrainingState(placed, self._engine.place_optimizer(trainer.optimizer, [placed]), trainer.lr_scheduler)
 
