@@ -1,5 +1,6 @@
 import json
 import re
+import resource
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -159,15 +160,35 @@ def test_a_second_command_is_kept_out_from_loading_to_saving(stage, monkeypatch,
     assert list(Path("out").glob("_*")) == []
 
 
-def test_sigterm_waits_for_the_final_save(monkeypatch, undrawn):
-    save = RecipeTrainer.save_model
-    monkeypatch.setattr(
-        RecipeTrainer, "save_model", lambda *values: (signal.raise_signal(signal.SIGTERM), save(*values))
-    )
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Watcher, "on_train_end"), (Run, "_save"), (RecipeTrainer, "save_model")]
+)
+def test_sigterm_after_the_last_step_waits_for_the_final_save(owner, method, monkeypatch, undrawn):
+    work = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *a, **k: signal.raise_signal(signal.SIGTERM) or work(*a, **k))
     with pytest.raises(SystemExit, match="143"):
         main(train_command("--max-steps=1", "--save-strategy=no"))
     record = json.loads(Path("out/anychip_run.json").read_text())
     assert (record["status"], "model.safetensors" in record["files"]) == ("interrupted", True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "advice"), [("no", "there is no checkpoint"), ("epoch", "--resume-from-checkpoint auto")]
+)
+def test_a_full_disk_at_the_final_save_is_one_message_and_is_recorded(strategy, advice, monkeypatch, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def let_no_file_outgrow_the_record(*_, **__):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (Path("out/anychip_run.json").stat().st_size, limits[1]))
+
+    monkeypatch.setattr(Watcher, "on_train_end", let_no_file_outgrow_the_record)
+    try:
+        status = main(train_command("--max-steps=1", f"--save-strategy={strategy}"))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 2
+    assert re.search(f"error: Cannot save the model in out .*free some space.*{advice}", capsys.readouterr().err)
+    assert json.loads(Path("out/anychip_run.json").read_text())["status"] == "failed"
 
 
 def test_a_run_stopped_at_its_last_step_gets_its_figures_on_resuming(monkeypatch, undrawn):

@@ -198,6 +198,7 @@ def test_weights_that_are_not_finite_are_never_committed():
         (signal.SIGTERM, "on_prediction_step", 6, 6),
         (signal.SIGINT, "on_epoch_end", 4, 4),
         (signal.SIGTERM, "on_step_begin", 7, 8),
+        (signal.SIGTERM, "on_train_end", 8, 8),
     ],
 )
 def test_a_signal_saves_and_stops_and_the_run_goes_on_unchanged(number, event, steps, saved, capsys):
@@ -215,6 +216,17 @@ def test_a_signal_saves_and_stops_and_the_run_goes_on_unchanged(number, event, s
     oracle.assert_same_weights(resumed.model, whole.model, 0)
     for name in ("loss", "eval_loss", "train_loss"):
         assert logged(resumed, name) == logged(whole, name)
+
+
+def test_a_signal_waits_for_save_model(monkeypatch):
+    trainer = trainer_for()
+    save = trainer.model.save_pretrained
+    monkeypatch.setattr(
+        trainer.model, "save_pretrained", lambda *a, **k: (signal.raise_signal(signal.SIGINT), save(*a, **k))
+    )
+    with pytest.raises(KeyboardInterrupt):
+        trainer.save_model("saved")
+    oracle.assert_same_weights(type(trainer.model).from_pretrained("saved"), trainer.model, 0)
 
 
 def test_a_second_signal_stops_at_once():

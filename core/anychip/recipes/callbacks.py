@@ -1,6 +1,6 @@
 """The command's progress bar and early stopping."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -25,6 +25,14 @@ class EvaluateLastStep(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if args.eval_strategy == "steps" and state.global_step >= max(state.max_steps, args.eval_delay or 0):
             control.should_evaluate = True
+
+
+class AtTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self._action()
 
 
 class Progress(ProgressCallback):

@@ -1,11 +1,12 @@
 """Keeps a run's record up to date, in its folder and in MLflow, however the run ends."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from transformers import TrainerCallback
 
+from anychip.errors import CheckpointError
 from anychip.recipes import curves, output
 from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.refusals import Watcher
@@ -66,7 +67,8 @@ class Journal(TrainerCallback):
 
     def _write(self) -> None:
         self.record.plan = self.trainer.plan.to_dict()
-        self.record.write(self._folder)
+        with output.writing("the record", self._folder):
+            self.record.write(self._folder)
 
     @contextmanager
     def keeping(self, *, to_mlflow: bool) -> Iterator[None]:
@@ -77,7 +79,7 @@ class Journal(TrainerCallback):
             yield
         except BaseException as error:
             self.record.status = "failed" if isinstance(error, Exception) else "interrupted"
-            with suppress(OSError):  # A full disk must not hide the error that it caused.
+            with suppress(CheckpointError):  # A full disk must not hide the error that it caused.
                 self._close(error)
             raise
         self.record.status = "finished"
@@ -91,19 +93,20 @@ class Journal(TrainerCallback):
         return TrackedRun(self.record, name, settings["mlflow_tracking_uri"], settings["mlflow_experiment"], tags)
 
     def _close(self, error: BaseException | None) -> None:
-        shown = []
         if self.resumed and not self._watcher.stepped:  # The weights are still those of the earlier settings.
             for name in ("settings", "sources", "versions", "layout", "data", "changed_on_resume"):
                 setattr(self.record, name, getattr(self.resumed, name))
-        try:
+        shown = [self._folder / name for name in (curves.FILE_NAME, "all_results.json") if self._has_folder]
+        with ExitStack() as regardless:
+            if tracked := self._tracked:
+                regardless.callback(lambda: tracked.end([file for file in shown if file.exists()], error))
             if self._has_folder:
-                if (state := self.trainer.state).global_step:
-                    model = self._settings["model"] or "a new model"
-                    title = f"{self._folder.absolute().name}: {self._settings['task']} with {Path(model).name}"
-                    with self.noting_files():
-                        curves.save(state.log_history, title, self._folder)
-                self._write()
-                shown = [self._folder / name for name in (curves.FILE_NAME, "all_results.json")]
-        finally:
-            if self._tracked:
-                self._tracked.end([file for file in shown if file.exists()], error)
+                regardless.callback(self._write)
+                self._draw_curves()
+
+    def _draw_curves(self) -> None:
+        if (state := self.trainer.state).global_step:
+            model = self._settings["model"] or "a new model"
+            title = f"{self._folder.absolute().name}: {self._settings['task']} with {Path(model).name}"
+            with output.writing("the curves", self._folder), self.noting_files():
+                curves.save(state.log_history, title, self._folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from anychip.checkpoints import folders, history
 from anychip.checkpoints.lock import LOCK, locked
-from anychip.errors import CheckpointError, SettingError, describe
+from anychip.errors import AnychipError, CheckpointError, SettingError, describe
 from anychip.recipes.settings.record import FILE_NAME, Record, read_record
 from anychip.recipes.settings.resolving import Settings
 
@@ -150,6 +150,23 @@ def clear_earlier_run(folder: Path) -> None:
 def _contents(folder: Path) -> dict[str, tuple[int, int]]:
     files = [path for path in (*folder.glob("*"), *folder.glob(f"{ADAPTER}/*")) if path.is_file()]
     return {path.relative_to(folder).as_posix(): (path.stat().st_mtime_ns, path.stat().st_size) for path in files}
+
+
+@contextmanager
+def writing(what: str, folder: Path) -> Iterator[None]:
+    """Explain a failure to write. Each library has its own error for a full disk."""
+    try:
+        yield
+    except AnychipError:
+        raise
+    except Exception as error:
+        has_checkpoint = checkpoints_in(folder)
+        again = (
+            "run again with --resume-from-checkpoint auto" if has_checkpoint else "run again: there is no checkpoint"
+        )
+        raise CheckpointError(
+            f"Cannot save {what} in {folder} ({describe(error)}). If the disk is full, free some space. Then {again}."
+        ) from error
 
 
 @contextmanager

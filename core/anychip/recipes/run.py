@@ -17,7 +17,7 @@ from anychip.errors import AnychipError, SettingError, warn
 from anychip.layout.together import failing_together
 from anychip.plan import Plan
 from anychip.recipes import models, output, refusals
-from anychip.recipes.callbacks import EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
+from anychip.recipes.callbacks import AtTrainBegin, EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.splits import load_data
 from anychip.recipes.journal import Journal
@@ -211,26 +211,37 @@ class Run:
         return Outcome(self._folder, trainer.plan, self._world.rank == 0)
 
     def _train(self) -> Outcome:
-        with refusals.explaining_set_up(self._watcher):
-            trainer = self._build_trainer()
-            metrics = {} if self._job.eval_only else trainer.train().metrics
-        outcome = Outcome(self._folder, trainer.plan, self._leads)
-        self._journal.take_folder()
-        if not self._job.eval_only:
-            # A signal waits for the model, which may be in no checkpoint.
-            with self._runtime.catch_signals(), self._journal.noting_files():
-                trainer.save_model()
-                # A run that had finished already keeps its figures.
-                if self._watcher.stepped or not (self._folder / "train_results.json").exists():
-                    trainer.save_metrics("train", metrics)
-                    trainer.save_state()
-                    outcome.metrics.update(metrics)
-            self._describe_training(trainer.state, outcome)
+        with ExitStack() as until_saved:
+            with refusals.explaining_set_up(self._watcher):
+                trainer = self._build_trainer()
+                # A signal that comes too late to stop the training waits for the model, which may be in no checkpoint.
+                trainer.add_callback(AtTrainBegin(lambda: until_saved.enter_context(self._runtime.catch_signals())))
+                metrics = {} if self._job.eval_only else trainer.train().metrics
+            outcome = Outcome(self._folder, trainer.plan, self._leads)
+            self._journal.take_folder()
+            if not self._job.eval_only:
+                self._save(trainer, metrics, outcome)
         if "eval" in self._sets:
             outcome.metrics.update(found := self._evaluate(trainer))
-            with self._journal.noting_files():
+            with self._saving("the evaluation's results"):
                 trainer.save_metrics("eval", found)
         return outcome
+
+    @contextmanager
+    def _saving(self, what: str) -> Iterator[None]:
+        """All ranks wait for the block, since the launcher ends the others when the first one exits."""
+        with failing_together(self._world), output.writing(what, self._folder), self._journal.noting_files():
+            yield
+
+    def _save(self, trainer: RecipeTrainer, metrics: dict[str, float], outcome: Outcome) -> None:
+        with self._saving("the model"):
+            trainer.save_model()
+            # A run that had finished already keeps its figures.
+            if self._watcher.stepped or not (self._folder / "train_results.json").exists():
+                trainer.save_metrics("train", metrics)
+                trainer.save_state()
+                outcome.metrics.update(metrics)
+        self._describe_training(trainer.state, outcome)
 
     def _evaluate(self, trainer: RecipeTrainer) -> dict[str, float]:
         logs, keeps_best = list(trainer.state.log_history), self._args.load_best_model_at_end

@@ -18,7 +18,7 @@ from anychip.batching.steps import Step
 from anychip.checkpoints.reader import open_checkpoint
 from anychip.errors import warn
 from anychip.randomness import rng_state, set_rng_state
-from anychip.runtime.step.signals import StopSignals
+from anychip.runtime.step.signals import StopSignals, is_only_listener
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.checkpointing import TrainerCheckpoints
 from anychip.trainer.compat.base_trainer import BaseTrainer, notify
@@ -101,11 +101,17 @@ class TrainingLoop:
         metrics = speed_metrics("train", self._started, num_samples=log.examples, num_steps=log.steps)
         metrics.update(total_flos=trainer.state.total_flos, train_loss=log.mean_loss, **log.counts())
         self._private.add_memory_metrics(metrics)
+        logs_so_far = list(trainer.state.log_history)
         trainer.log(metrics)
-        if self._settings.load_best_model_at_end and (best := trainer.state.best_model_checkpoint) is not None:
+        best = trainer.state.best_model_checkpoint if self._settings.load_best_model_at_end else None
+        if best is not None:
             self._private.load_best_model(open_checkpoint(Path(best), self._mesh, only_weights=True).folder)
         notify(trainer, "on_train_end")
         self._private.finish_pushing()
+        # The signal would end the script before it saves. The best model is in a checkpoint already.
+        if self._signals.received() and best is None and is_only_listener(self._signals):
+            trainer.state.log_history = logs_so_far  # The resumed run logs its own summary.
+            self._save_and_exit()
         return TrainOutput(trainer.state.global_step, log.mean_loss, metrics)
 
     def _serve_pending(self) -> None:

@@ -250,7 +250,7 @@ class Trainer(PrivateOverrides):
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
-            with saving_arguments(self), saving_on_this_rank(model):
+            with self.runtime.catch_signals(), saving_arguments(self), saving_on_this_rank(model):
                 private.save(os.fspath(output_dir or private.run_folder(None)), state)
         if sharded and waits:
             self.runtime.collectives.barrier()

@@ -53,8 +53,17 @@ class Record:
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{FILE_NAME}.partial"
-        partial.write_text(json.dumps(self.to_dict(), indent=2, default=str) + "\n", encoding="utf-8")
-        partial.replace(folder / FILE_NAME)
+        try:
+            partial.write_text(json.dumps(self.to_dict(), indent=2, default=str) + "\n", encoding="utf-8")
+            partial.replace(folder / FILE_NAME)
+        except OSError:
+            partial.unlink(missing_ok=True)
+            if not (folder / FILE_NAME).exists():
+                raise
+            # On a full disk, the record without its spaces still fits where the earlier one is.
+            with (folder / FILE_NAME).open("r+", encoding="utf-8") as file:
+                json.dump(self.to_dict(), file, separators=(",", ":"), default=str)
+                file.truncate()
 
     def layer(self, source: str) -> dict[str, Given]:
         """Return the settings that repeat the run."""

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from anychip.contracts import Collectives
+from anychip.runtime.step.closed_output import tolerate_closed_output
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # One request may come twice within this many seconds: to the process group, and passed on by a launcher.
@@ -23,10 +24,45 @@ class Terminated(SystemExit):
     """Ends a script with the status that SIGTERM would have given it."""
 
 
+class _Handler:
+    """The process's handler, from the start of the first block that listens to the end of the last."""
+
+    def __init__(self) -> None:
+        self.listeners: list[StopSignals] = []
+        self.held: int | None = None
+
+    def install(self) -> None:
+        tolerate_closed_output()
+        self._process = os.getpid()
+        self._before = {number: signal.signal(number, self._receive) for number in _SIGNALS}
+
+    def restore(self) -> int | None:
+        """Put the earlier handlers back, and return the signal that was held."""
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        held, self.held = self.held, None
+        return held
+
+    def _receive(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:  # A forked child, such as a pool's worker, has no step to finish.
+            self.restore()
+            signal.raise_signal(number)
+        elif self.held is None:
+            self.held = number
+            time.sleep(_ECHO)
+            # By the default action, a second SIGTERM ends even a rank that is waiting for the others.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with suppress(OSError):  # Not print, which may be what was interrupted.
+                os.write(2, b"\nanychip: saving after this step, then stopping. Signal again to stop at once.\n")
+
+
+_handler = _Handler()
+
+
 class StopSignals:
     def __init__(self, world: Collectives) -> None:
         self._world = world
-        self._own: int | None = None
         #: The signal that some rank got, once all know of it.
         self.agreed: int | None = None
 
@@ -37,7 +73,7 @@ class StopSignals:
 
     def vote(self, flags: Sequence[bool] = ()) -> list[bool]:
         """Agree on the signals. In the same collective, find which of `flags` any rank has set."""
-        counts = self._world.sum_numbers([*flags, *(self._own == number for number in _SIGNALS)])
+        counts = self._world.sum_numbers([*flags, *(_handler.held == number for number in _SIGNALS)])
         received = zip(_SIGNALS, counts[len(flags) :], strict=True)
         self.agreed = max((number for number, count in received if count), default=None)
         return [bool(count) for count in counts[: len(flags)]]
@@ -49,38 +85,22 @@ class StopSignals:
 
     @contextmanager
     def listening(self) -> Iterator["StopSignals"]:
-        """Hold signals back. One that has not ended the block is delivered after it."""
+        """Hold signals back. One that has not ended the block is delivered after it, and after any that overlaps it."""
         if threading.current_thread() is not threading.main_thread():  # Python gives signals to no other.
             yield self
             return
-        listener, before = os.getpid(), {number: signal.getsignal(number) for number in _SIGNALS}
-
-        def restore() -> None:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-        def receive(number: int, frame: object) -> None:
-            if os.getpid() != listener:  # A forked child, such as a pool's worker, has no step to finish.
-                restore()
-                signal.raise_signal(number)
-            elif self._own is None:
-                self._receive(number)
-
+        if not _handler.listeners:
+            _handler.install()
+        _handler.listeners.append(self)
         try:
-            for number in _SIGNALS:
-                signal.signal(number, receive)
             yield self
         finally:
-            restore()
-            late, self._own, self.agreed = self._own, None, None
+            _handler.listeners.remove(self)
+            late, self.agreed = None if _handler.listeners else _handler.restore(), None
         if late is not None:
             signal.raise_signal(late)
 
-    def _receive(self, number: int) -> None:
-        self._own = number
-        time.sleep(_ECHO)
-        # By the default action, a second SIGTERM ends even a rank that is waiting for the others.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with suppress(OSError):  # Not print, which may be what was interrupted.
-            os.write(2, b"\nanychip: saving after this step, then stopping. Signal again to stop at once.\n")
+
+def is_only_listener(signals: StopSignals) -> bool:
+    """Whether a held signal would be delivered as soon as `signals` stops listening."""
+    return _handler.listeners == [signals]
