@@ -20,6 +20,7 @@ from anychip.contracts import (
     CollectivesOffer,
     ModelParallelOffer,
     PrecisionOffer,
+    Processes,
     SpeedupOffer,
     Zero1Offer,
 )
@@ -34,6 +35,15 @@ def anychip_backends() -> Sequence[BackendSpec] | None:
 
     Called whenever backends are listed or one is chosen. Neither this hook nor the plugin's module may import
     torch or a vendor's library: give `create` as an import path, which is loaded only for the chosen backend.
+    """
+
+
+@hookspec
+def anychip_processes() -> Sequence[Processes] | None:
+    """Describe this process, if a vendor's own launcher has started it as one of several.
+
+    Called whenever the ranks are needed, before a backend is chosen. Set MASTER_ADDR and MASTER_PORT here if the
+    launcher does not. An error here stops the run, whose processes might otherwise each train alone.
     """
 
 

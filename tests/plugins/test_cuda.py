@@ -165,9 +165,12 @@ def test_each_process_takes_the_gpu_of_its_local_rank_and_joins_by_nccl(gpus, mo
     monkeypatch.setattr(engine, "find_processes", lambda: Processes(rank=6, size=8, local_rank=2, local_size=4))
     join = mock.create_autospec(torch.distributed.init_process_group, side_effect=RuntimeError("stand-in"))
     monkeypatch.setattr(torch.distributed, "init_process_group", join)
+    monkeypatch.setattr("anychip.portable.torch_collectives.fresh_store", mock.Mock())
     with pytest.raises(AnychipError, match="could not reach the others"):
         Runtime()
-    join.assert_called_once_with("nccl", rank=6, world_size=8, timeout=mock.ANY, device_id=torch.device("cuda", index))
+    join.assert_called_once_with(
+        "nccl", store=mock.ANY, rank=6, world_size=8, timeout=mock.ANY, device_id=torch.device("cuda", index)
+    )
     gpus(2)
     with pytest.raises(AnychipError, match="4 processes run on this machine, but only 2 GPUs"):
         Runtime()

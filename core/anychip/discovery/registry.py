@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import pluggy
 
 from anychip import hookspecs
-from anychip.contracts import ArgumentSpec, BackendSpec
+from anychip.contracts import ArgumentSpec, BackendSpec, Processes
 from anychip.contracts.offers import Offer
 from anychip.errors import BackendError, describe, suggestion, warn
 
@@ -160,7 +160,8 @@ def _offers_in(answer: Any, kind: type[T]) -> list[T]:
     for offer in offers:
         if not isinstance(offer, kind):
             raise TypeError(f"it returned {offer!r}, which is not a {kind.__name__}")
-        _validate(offer)
+        if kind is not Processes:  # The one answer that has no name.
+            _validate(offer)
     return offers
 
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from anychip.contracts import Collectives, Context, DataParallel, DataParallelOptions, Reduction
 from anychip.contracts.collectives import T
 from anychip.errors import BackendError, SettingError, describe
+from anychip.portable.rendezvous import fresh_store
 
 _HOST = torch.device("cpu")
 _HOST_TRANSPORT = "gloo"
@@ -161,13 +162,19 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
     else:
         try:
             device = context.backend.device if bind_device else None
+            store = fresh_store(processes, timeout)
             dist.init_process_group(
-                transport, rank=processes.rank, world_size=processes.size, timeout=timeout, device_id=device
+                transport,
+                store=store,
+                rank=processes.rank,
+                world_size=processes.size,
+                timeout=timeout,
+                device_id=device,
             )
         except (RuntimeError, ValueError) as error:
             raise BackendError(
                 f"Rank {processes.rank} of {processes.size} could not reach the others ({describe(error)}). "
-                "Start the job with torchrun, or unset WORLD_SIZE to run alone."
+                "Start the job with torchrun, give all ranks one MASTER_ADDR and MASTER_PORT, or set WORLD_SIZE=1."
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")

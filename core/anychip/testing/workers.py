@@ -21,7 +21,7 @@ _RUN_WORKER = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
     "runpy.run_module('anychip.testing.worker', run_name='__main__', alter_sys=True)"
 )
-_LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_")
+_LAUNCHER_PREFIXES = ("ACCELERATE_", "TORCHELASTIC_", "OMPI_COMM_WORLD_", "PMI_", "SLURM_", "PJRT_LOCAL_PROCESS_")
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 

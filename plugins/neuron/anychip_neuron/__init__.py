@@ -12,9 +12,10 @@ from anychip.contracts import (
     Context,
     ModelParallelOffer,
     PrecisionOffer,
+    Processes,
     Zero1Offer,
 )
-from anychip_neuron import arguments, machine
+from anychip_neuron import arguments, launcher, machine
 from anychip_neuron.options import NeuronOptions, XlaOptions
 
 NAMES = ("neuron", "xla")
@@ -43,6 +44,11 @@ def anychip_backends() -> list[BackendSpec]:
             options=XlaOptions,
         ),
     ]
+
+
+@hookimpl
+def anychip_processes() -> list[Processes]:
+    return [found] if (found := launcher.launched_processes()) else []
 
 
 def _on_xla(backend: Backend) -> bool:

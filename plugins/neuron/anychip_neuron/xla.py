@@ -14,7 +14,7 @@ from torch_xla.debug import metrics
 
 from anychip import AnychipError
 from anychip.contracts import Backend, BackendContext, Capabilities
-from anychip_neuron import machine
+from anychip_neuron import launcher, machine
 from anychip_neuron.native import OUT_OF_MEMORY
 from anychip_neuron.options import configure
 
@@ -120,5 +120,6 @@ class NeuronXlaBackend(XlaBackend):
                 f"The neuron backend needs PJRT_DEVICE=NEURON, and it is {device}. Unset it, or use the xla backend."
             )
         configure(context, "NEURON_COMPILE_CACHE_URL", runtime_started=torch_xla._XLAC._xla_runtime_is_initialized())
-        machine.check_layout(context, on_xla=True, runtime_started=torch.distributed.is_initialized())
+        has_its_core = torch.distributed.is_initialized() or launcher.launched_processes() is not None
+        machine.check_layout(context, on_xla=True, runtime_started=has_its_core)
         super().__init__(context)
