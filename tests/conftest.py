@@ -26,7 +26,7 @@ def isolated(monkeypatch, tmp_path):
     for name in environment:
         if name.startswith("ANYCHIP_"):
             del os.environ[name]
-    monkeypatch.setattr(engine, "_newest_backend", None)
+    monkeypatch.setattr(engine, "_active", None)
     os.environ.pop("PJRT_DEVICE", None)
     monkeypatch.setattr(cuda, "ROOT", tmp_path)
     monkeypatch.setattr(neuron, "ROOT", tmp_path)

@@ -11,7 +11,7 @@ from anychip.plan import Plan
 
 if TYPE_CHECKING:
     from anychip.recipes.settings.resolving import load_arguments
-    from anychip.runtime import Runtime, active_backend
+    from anychip.runtime import Runtime, active_backend, active_runtime
     from anychip.trainer import Trainer, TrainingArguments, adapt
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Trainer",
     "TrainingArguments",
     "active_backend",
+    "active_runtime",
     "adapt",
     "backends",
     "hookimpl",
@@ -36,6 +37,7 @@ __all__ = [
 _NEEDS_TORCH = {
     "Runtime": "anychip.runtime",
     "active_backend": "anychip.runtime",
+    "active_runtime": "anychip.runtime",
     "Trainer": "anychip.trainer",
     "TrainingArguments": "anychip.trainer",
     "adapt": "anychip.trainer",

@@ -32,6 +32,8 @@ KEYWORDS: dict[str, Converter[object]] = {
     "speedups": Converter("true, false or a list of names", Switch, _Names),
     "backend_options": MAPPING,
 }
+#: The keywords that `anychip run` was given. Like a `Runtime`'s, they win over a Trainer's arguments.
+FLAGS = Choices()
 
 
 def keyword_choices(values: Mapping[str, object], source: Callable[[str], str]) -> Choices:

@@ -23,8 +23,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="anychip", description="Train Hugging Face models on any chip.")
     parser.add_argument("--version", action="version", version=f"anychip {version('anychip')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    # Its flags come from transformers, so it has a parser of its own.
+    # Their flags come from transformers, or are partly a script's, so these have parsers of their own.
     commands.add_parser("train", add_help=False, help="Fine-tune a model on data files.")
+    commands.add_parser("run", add_help=False, help="Run a training script, unchanged, on anychip.")
     for name, module in _COMMANDS.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
@@ -36,6 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])
+        if words[:1] == ["run"]:
+            from anychip.cli.run import run
+
+            return run(words[1:])
         options = _parser().parse_args(words)
         return int(_COMMANDS[options.command].run(options))
     except AnychipError as error:

@@ -3,6 +3,9 @@
 import hashlib
 import logging
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from anychip.cli.flags import parse
@@ -23,13 +26,13 @@ def split_process_count(words: list[str]) -> tuple[int, list[str]]:
     processes = known["nproc"].convert("nproc", given) if given else 1
     if processes == 1:
         return 1, words
-    if launched:
-        raise SettingError("--nproc starts torchrun, but a launcher has already started this process. Drop --nproc.")
     return processes, [*words, "--nproc="] if "nproc" in sources.flags else words
 
 
 def launch(processes: int, words: list[str]) -> int:
     """Run the command under torchrun, and return its exit status."""
+    if "LOCAL_RANK" in os.environ:
+        raise SettingError("--nproc starts torchrun, but a launcher has already started this process. Drop --nproc.")
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -43,15 +46,25 @@ def launch(processes: int, words: list[str]) -> int:
     except ChildFailedError as failure:
         # Those that torchrun then ended have negative codes.
         rank, first = max(failure.failures.items(), key=lambda ended: (ended[1].exitcode > 0, -ended[1].timestamp))
-        if first.exitcode < 0:
-            raise AnychipError(
-                f"Rank {rank} was ended by {first.signal_name()}. If memory ran out, use a smaller batch or "
-                "fewer processes."
-            ) from None
-        return first.exitcode  # It has printed its own error.
+        if first.exitcode > 0:
+            return first.exitcode  # It has printed its own error.
+        advice = "If memory ran out, use a smaller batch or fewer processes."
+        print(f"anychip: error: Rank {rank} was ended by {first.signal_name()}. {advice}", file=sys.stderr)
+        return 128 - first.exitcode
     except SignalException as stop:
         return 128 + stop.sigval
     return 0
+
+
+@contextmanager
+def saying_errors_once() -> Iterator[None]:
+    """Exit without a word if another rank reports the same error."""
+    try:
+        yield
+    except AnychipError as error:
+        if not is_first_to_say(str(error)):
+            raise SystemExit(2) from None
+        raise
 
 
 def is_first_to_say(message: str) -> bool:

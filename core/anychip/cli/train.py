@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from anychip.cli.flags import parse
-from anychip.cli.launch import is_first_to_say
-from anychip.errors import AnychipError, SettingError
+from anychip.cli.launch import is_first_to_say, saying_errors_once
+from anychip.errors import SettingError
 from anychip.layout.ranks import find_processes
 from anychip.plan import format_table
 from anychip.recipes import curves
@@ -35,16 +35,11 @@ def train(words: list[str]) -> None:
     if {"-h", "--help"} & set(words):
         _print_help()
         return
-    try:
-        with _plain_warnings(), _ending_in_order():
-            settings = resolve(parse(words, known_settings()))
-            if settings["nproc"] > 1 and find_processes().size == 1:
-                raise SettingError(f"nproc is {settings['nproc']}, but this is one process. Give --nproc as a flag.")
-            outcome = Run(settings).start()
-    except AnychipError as error:
-        if not is_first_to_say(str(error)):
-            raise SystemExit(2) from None
-        raise
+    with saying_errors_once(), _plain_warnings(), _ending_in_order():
+        settings = resolve(parse(words, known_settings()))
+        if settings["nproc"] > 1 and find_processes().size == 1:
+            raise SettingError(f"nproc is {settings['nproc']}, but this is one process. Give --nproc as a flag.")
+        outcome = Run(settings).start()
     if outcome.reports:
         (_print_dry_run if settings["dry_run"] else _print_summary)(settings, outcome)
 

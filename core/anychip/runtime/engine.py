@@ -6,6 +6,7 @@ from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.utils.data import get_worker_info
 
 from anychip import discovery
 from anychip.arguments.choices import Choices
@@ -32,7 +33,7 @@ from anychip.runtime.step.training_step import StepListener, TrainingStep
 from anychip.runtime.step.update import Updater, weighted
 
 _SHARED_SETTINGS = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "verify", "speedups")
-_newest_backend: Backend | None = None
+_active: "Engine | None" = None
 
 
 @dataclass(kw_only=True)
@@ -107,13 +108,27 @@ class Engine:
 
 
 def active_backend() -> Backend:
-    """The backend of the newest `Runtime`; before there is one, the backend that would be chosen."""
-    return _newest_backend or _open_backend(with_environment(Choices()), find_processes(), Plan())
+    """The backend of the active `Runtime`; before there is one, the backend that would be chosen."""
+    return _active.backend if _active else _open_backend(with_environment(Choices()), find_processes(), Plan())
+
+
+def active_engine() -> Engine:
+    """The engine that was last started or given to a Trainer; before there is one, a new one with the defaults."""
+    if _active is None and get_worker_info() is not None and find_processes().size > 1:
+        raise SettingError(
+            "A spawned loader worker is no rank, so it has no runtime. Ask active_runtime() in the main process, "
+            "and give the data set or the collator what it needs."
+        )
+    return _active or start_engine(Choices())
+
+
+def make_active(engine: Engine) -> None:
+    global _active
+    _active = engine
 
 
 def start_engine(explicit: Choices) -> Engine:
     """Open the backend, join the other ranks, and create the chosen precision and layout."""
-    global _newest_backend
     choices = with_environment(explicit)
     request, processes, plan = to_request(choices), find_processes(), Plan()
     backend = _open_backend(choices, processes, plan)
@@ -146,7 +161,7 @@ def start_engine(explicit: Choices) -> Engine:
     if precision.loss_scale:
         plan.record("loss scaling", "dynamic", f"small gradients underflow in {offer.name}")
     engine.verifier.announce(plan)
-    _newest_backend = backend
+    make_active(engine)
     return engine
 
 

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -23,18 +24,21 @@ from anychip.batching.tensors import Batch, to_device
 from anychip.checkpoints.loop_checkpoints import LoopCheckpoints
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.weights import load_placed_weights
-from anychip.contracts import Backend, Collectives, DataParallelOptions
+from anychip.contracts import Backend, Collectives, DataParallelOptions, Groups, Processes, Request
 from anychip.errors import SettingError, warn
 from anychip.layout.forward_scope import ForwardScope
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed, optimized_weights
 from anychip.plan import Plan
 from anychip.randomness import set_rng_state
-from anychip.runtime.engine import Engine, start_engine
+from anychip.runtime.engine import Engine, active_engine, start_engine
 from anychip.runtime.loop_model import LoopModel
 from anychip.runtime.loop_objective import LossFunction
 from anychip.runtime.loop_step import LoopStep, StepResult
 from anychip.runtime.step.signals import StopSignals
+
+#: By their engines' ids. Weak, so that being the active one keeps no model in memory.
+_runtimes: WeakValueDictionary[int, Runtime] = WeakValueDictionary()
 
 
 class Runtime:
@@ -53,10 +57,10 @@ class Runtime:
         speedups: bool | Sequence[str] | None = None,
         backend_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._start(keyword_choices(locals(), "Runtime({}=)".format))
+        self._start(start_engine(keyword_choices(locals(), "Runtime({}=)".format)))
 
-    def _start(self, explicit: Choices) -> None:
-        self._engine = start_engine(explicit)
+    def _start(self, engine: Engine) -> None:
+        self._engine, _runtimes[id(engine)] = engine, self
         self._checkpoints = LoopCheckpoints(self._engine.mesh)
         #: By the model itself, and by the wrapper that `prepare` returned for it.
         self._models: dict[nn.Module, LoopModel] = {}
@@ -83,6 +87,21 @@ class Runtime:
     def collectives(self) -> Collectives:
         """Communication among all ranks. The calls are the same when there is only one."""
         return self._engine.mesh.world
+
+    @property
+    def processes(self) -> Processes:
+        """This process's rank and the number of ranks, over all machines and on this one."""
+        return self._engine.mesh.processes
+
+    @property
+    def groups(self) -> Groups:
+        """This rank's data-parallel and tensor-parallel groups, each with its `rank` and `size`."""
+        return self._engine.mesh
+
+    @property
+    def request(self) -> Request:
+        """The keywords as they were resolved, such as `zero_1`, `fully_shard` and `tensor_parallel_size`."""
+        return self._engine.request
 
     def prepare(self, *objects: Any) -> Any:
         """Put models, optimizers, data loaders and tensors on this runtime, and return them in the same order.
@@ -330,8 +349,18 @@ def _identity_of(function: LossFunction | None) -> Hashable:
 
 def runtime_for(explicit: Choices) -> Runtime:
     """Make a runtime whose plan and errors name the arguments that chose it."""
+    return _runtime_on(start_engine(explicit))
+
+
+def active_runtime() -> Runtime:
+    """The `Runtime` that was last created or used by a Trainer. Before there is one, this creates `Runtime()`."""
+    engine = active_engine()
+    return _runtimes.get(id(engine)) or _runtime_on(engine)
+
+
+def _runtime_on(engine: Engine) -> Runtime:
     runtime = Runtime.__new__(Runtime)
-    runtime._start(explicit)
+    runtime._start(engine)
     return runtime
 
 

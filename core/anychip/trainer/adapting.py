@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import traceback
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar, cast, get_args
 
@@ -55,7 +57,9 @@ def _adapted_arguments(cls: type) -> type:
     if declaring is not cls:  # It may have its own constructor, which a generated one would replace.
         return _subclass(cls, (cls, _adapted(declaring)), __reduce_ex__=_reduce)
     # Where both have a field, theirs is found last and wins, with its default.
-    return dataclasses.dataclass(repr=False)(_subclass(cls, (cls, TrainingArguments), __reduce_ex__=_reduce))
+    adapted = _subclass(cls, (cls, TrainingArguments), __reduce_ex__=_reduce)
+    is_generated = inspect.getfile(inspect.unwrap(inspect.getattr_static(cls, "__init__"))) == "<string>"
+    return dataclasses.dataclass(repr=False, init=is_generated)(adapted)
 
 
 def _reduce(args: object, protocol: int) -> object:
@@ -93,6 +97,26 @@ def _adapted_trainer(cls: Any) -> type:
 
     adapted: Any = _subclass(cls, (cls, Trainer), __init__=construct)
     return adapted  # type: ignore[no-any-return]
+
+
+@cache
+def serve_calls_by_name() -> None:
+    """Send a subclass's `Trainer.train(self)` through our method, as its `super().train()` goes."""
+    for name, stock in list(vars(transformers.Trainer).items()):
+        if inspect.isfunction(stock) and inspect.isfunction(ours := getattr(Trainer, name)) and ours is not stock:
+            setattr(transformers.Trainer, name, _through(ours, stock))
+
+
+def _through(ours: Callable[..., object], stock: Callable[..., object]) -> Callable[..., object]:
+    code = inspect.unwrap(ours).__code__
+
+    @wraps(stock)
+    def call(self: object, *values: object, **keywords: object) -> object:
+        callers = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        is_passed_on = not isinstance(self, Trainer) or any(frame.f_code is code for frame in callers)
+        return (stock if is_passed_on else ours)(self, *values, **keywords)
+
+    return call
 
 
 def _as_wanted(args: object, parameter: inspect.Parameter | None) -> object:

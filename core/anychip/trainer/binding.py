@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from anychip import discovery
 from anychip.arguments.choices import Choices
 from anychip.arguments.fields import field_notes
-from anychip.arguments.keywords import merge
+from anychip.arguments.keywords import FLAGS, merge
 from anychip.arguments.reading import argument_choices
 from anychip.arguments.renamed import RECORD, translate
 from anychip.arguments.settings import NAMES, LoopSettings, read_settings, training_values
@@ -20,7 +20,7 @@ from anychip.contracts import ArgumentSpec, Collectives, Processes
 from anychip.errors import warn
 from anychip.layout.together import require_agreement
 from anychip.plan import Plan
-from anychip.runtime.engine import Engine
+from anychip.runtime.engine import Engine, make_active
 from anychip.runtime.runtime import Runtime, engine_of, runtime_for
 from anychip.trainer.compat.base_trainer import BaseTrainer
 from anychip.trainer.compat.devices import bind_device, tell_accelerate
@@ -60,6 +60,7 @@ class ArgumentBinding:
         for topic, decision in notes.items():
             self.plan.record(topic, decision.value, decision.reason)
         bind(args, self.engine)
+        make_active(self.engine)
         if self.tells_accelerate:
             tell_accelerate(self.engine.mesh.processes, self.runtime.device)
         if (world := self.runtime.collectives).size > 1:
@@ -88,7 +89,7 @@ def vendor_arguments() -> list[ArgumentSpec]:
 def choose_runtime(args: TrainingArguments, given: Runtime | None, current: Runtime | None, plan: Plan) -> Runtime:
     """A given runtime's keywords win, and the arguments fill in those that it left open."""
     wanted = argument_choices(args, vendor_arguments())
-    keywords = engine_of(given).explicit if given else Choices()
+    keywords = merge(engine_of(given).explicit if given else Choices(), FLAGS)
     explicit = merge(keywords, wanted)
     for name, choice in wanted.items():
         winner = explicit.get(name) or explicit.get("backend")
