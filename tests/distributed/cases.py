@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 
 _MODULES = (
+    "as_stock",
     "communication",
     "layouts",
     "loops",

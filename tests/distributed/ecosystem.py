@@ -1,16 +1,18 @@
 """Cases for two processes that need other libraries."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import datasets
 import optuna
 import pytest
 
-from anychip import AnychipError, adapt
+from anychip import AnychipError, AnychipWarning, adapt
+from distributed.as_stock import STOCK
 from distributed.cases import case
 from support import oracle
-from support.libraries import dpo, embedding, sft, texts
+from support.libraries import dpo, embedding, sft, stock, texts, trl_trainer
 from support.tasks import CLASSIFY
 from support.trainers import build, extended, logged, plain
 
@@ -85,3 +87,24 @@ def a_search_that_prunes_a_trial():
     rates = trainer.runtime.collectives.all_gather_object(args.learning_rate)
     assert rates[0] == pytest.approx(rates[1])
     assert trainer.state.global_step == 3
+
+
+TRL = ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")
+
+
+@case("ecosystem", **{name + "_stream" * stream: (name, stream) for name in TRL for stream in (False, True)})
+def trl_accumulates_and_resumes_as_its_stock_run(name, stream):
+    def run(wrap, folder, resume=None):
+        settings = {**STOCK, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "output_dir": folder}
+        steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
+        trainer = trl_trainer(name, wrap, stream, save_strategy="steps", save_steps=2, **settings, **steps)
+        # KTO's loss is a function of the whole batch, which a resumed run has said already.
+        with pytest.warns(AnychipWarning) if name == "KTO" and folder == "ours" else nullcontext():
+            trainer.train(resume)
+        return trainer
+
+    theirs, ours = run(stock, "stock"), run(adapt, "ours")
+    assert min(logged(theirs, "grad_norm")) > 0
+    assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
+    oracle.assert_same_weights(ours.model, theirs.model)
+    oracle.assert_same_weights(run(adapt, "resumed", "ours/checkpoint-2").model, ours.model, 0)

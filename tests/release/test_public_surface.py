@@ -16,6 +16,9 @@ from release import RELEASES, api, outputs
 from release.signatures import breaking_changes, signature_text
 from support.plugins import ON_THE_CPU, register_backend
 
+#: Wrong results of a release. This key is not among the stock Trainer's, whose logs scripts and trackers expect.
+CORRECTED = {"trainer_run": {"log keys after a resume": ["resumed_from_step"]}}
+
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
 def surface(request):
@@ -53,7 +56,8 @@ def test_hooks_arguments_commands_and_flags(surface):
 )
 def test_topics_and_keys(surface, observer):
     os.environ.update(ON_THE_CPU)
-    assert outputs.missing_names(surface["names"][observer], outputs.OBSERVERS[observer]()) == {}
+    missing = outputs.missing_names(surface["names"][observer], outputs.OBSERVERS[observer]())
+    assert missing == CORRECTED.get(observer, {})
 
 
 @dataclasses.dataclass

@@ -11,7 +11,7 @@ import transformers
 import trl
 from sentence_transformers.sentence_transformer import evaluation, losses, modules
 
-from support.tasks import CAUSAL, CLASSIFY
+from support.tasks import CAUSAL, CLASSIFY, REGRESS
 from support.trainers import ADAMW, LIKE_THE_ORACLE, extended
 
 WORDS = [f"w{number}" for number in range(40)]
@@ -75,3 +75,32 @@ def embedding(wrap, loss="cosine", dropout=0.1, **settings):
     evaluator = evaluation.EmbeddingSimilarityEvaluator(*(list(scored[name]) for name in scored.column_names))
     args = _arguments(wrap, st.SentenceTransformerTrainingArguments, settings)
     return wrap(st.SentenceTransformerTrainer)(model, args, rows, loss=make_loss(model), evaluator=evaluator)
+
+
+def _language_model(wrap, name, examples, settings, **given):
+    args = _arguments(wrap, getattr(trl, f"{name}Config"), {"gradient_checkpointing": False, **settings})
+    given = {"model": CAUSAL.model("llama"), **given}
+    return wrap(getattr(trl, f"{name}Trainer"))(
+        args=args, train_dataset=examples, processing_class=tokenizer(), **given
+    )
+
+
+def _reward(completions, **_):
+    return [float(sum(map(ord, text)) % 5) for text in completions]
+
+
+def trl_trainer(name, wrap, stream=False, **settings):
+    """One of TRL's trainers, on 32 examples."""
+    generating = {"max_completion_length": 5}
+    columns, more_settings, given = {
+        "SFT": (("prompt", "completion"), {}, {}),
+        "DPO": (("prompt", "chosen", "rejected"), {}, {"ref_model": CAUSAL.model("llama", seed=1)}),
+        "KTO": (("prompt", "chosen", "rejected"), {}, {"ref_model": CAUSAL.model("llama", seed=1)}),
+        "Reward": (("chosen", "rejected"), {}, {"model": REGRESS.model("llama")}),
+        "GRPO": (("prompt",), {**generating, "num_generations": 4}, {"reward_funcs": _reward}),
+        "RLOO": (("prompt",), {**generating, "num_generations": 4, "beta": 0.0}, {"reward_funcs": _reward}),
+        "Distillation": (("prompt",), generating, {"teacher_model": CAUSAL.model("llama", seed=1)}),
+    }[name]
+    examples = texts(*columns, count=32)
+    examples = examples.to_iterable_dataset() if stream else examples
+    return _language_model(wrap, name, examples, {**more_settings, **settings}, **given)

@@ -26,7 +26,7 @@ def test_changes_are_reported_with_the_value_in_force():
         "On resuming, max_steps was 6 in the checkpoint and is 8 now. In force: 8.",
     ]
     assert_same_weights(type(whole.model).from_pretrained("new/checkpoint-6"), whole.model, 0)
-    for rows, message in [(ROWS[:-1], "had 14 examples and has 13"), (ROWS[::-1], "has other rows")]:
+    for rows, message in [(ROWS[:-1], "had 14 examples and has 13"), (ROWS[::-1], "has other examples")]:
         with pytest.warns(UserWarning, match=f"training set {message} now. In force: the new set, after its first 8"):
             trainer_for({"save_strategy": "no", "max_steps": 3}, rows=rows).train("out/checkpoint-2")
     with pytest.raises(AnychipError, match="optimizer is AdamW, and this one is SGD"):

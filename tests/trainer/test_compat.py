@@ -29,6 +29,9 @@ SIGNATURES = {
     "_load_best_model": [],
     "_load_callback_state": [],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_rng_state": ["checkpoint"],
+    "_load_scaler": ["checkpoint"],
     "_move_model_to_device": ["model", "device"],
     "_prepare_input": ["data"],
     "_prepare_inputs": ["inputs"],
@@ -36,6 +39,9 @@ SIGNATURES = {
     "_report_to_hp_search": ["trial", "step", "metrics"],
     "_save": ["output_dir", "state_dict"],
     "_save_checkpoint": ["model", "trial"],
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_save_rng_state": ["output_dir"],
+    "_save_scaler": ["output_dir"],
 }
 ATTRIBUTES = {"_created_lr_scheduler", "_memory_tracker", "_train_batch_size"}
 

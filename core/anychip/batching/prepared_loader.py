@@ -12,7 +12,7 @@ from anychip.batching.indexed import IndexedSteps
 from anychip.batching.prebatched import PrebatchedSteps
 from anychip.batching.regrouped import RememberingCollator
 from anychip.batching.step_layout import StepLayout
-from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, on_copies
+from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, length, on_copies
 from anychip.batching.streamed import StreamedSteps, stream_loader
 from anychip.batching.tensors import Batch, map_tensors, tensors_in, to_device
 from anychip.contracts import Backend, Collectives, Groups
@@ -58,7 +58,7 @@ def own_or_filler(own: Sequence[MicroBatch], group: Collectives) -> MicroBatch:
     return own[0] if own or filler is None else replace(filler, weight=0.0)
 
 
-class PreparedLoader:
+class PreparedLoader(DataLoader[Batch]):
     """Yields this rank's part of each batch, on the device. Other attributes are the original loader's."""
 
     def __init__(
@@ -150,12 +150,21 @@ class PreparedLoader:
     def set_epoch(self, epoch: int) -> None:
         self.next_epoch = epoch
 
+    @property
+    def total_batch_size(self) -> int:
+        """The examples in a batch over all ranks, under accelerate's name."""
+        return self.layout.step_size
+
+    @property
+    def total_dataset_length(self) -> int | None:
+        return length(self.dataset)
+
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError("This loader reads a stream, whose length is not known.")
         return self._length
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         if not self.cursor.resumed or self.cursor.position.epoch != self.next_epoch:
             self.resume(Position(self.next_epoch), None)
         self.next_epoch += 1

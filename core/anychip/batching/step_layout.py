@@ -34,7 +34,10 @@ class StepLayout:
         return (step for step in chunks(examples, self.step_size) if len(step) == self.step_size or not self.drop_last)
 
     def micro_batches(self, step: Sequence[T], rank: int) -> list[list[T]]:
-        """One rank's micro-batches. The ranks' parts are consecutive, differ by one example at most, or are empty."""
+        """One rank's micro-batches. The ranks' parts differ by one example at most, and may be empty."""
+        if len(step) % (self.micro_batch_size * self.ranks) == 0:
+            # Dealt out in turn, as by the stock Trainer: a sampler's order may say which rank gets which batch.
+            return list(chunks(step, self.micro_batch_size))[rank :: self.ranks]
         each, extra = divmod(len(step), self.ranks)
         start = rank * each + min(rank, extra)
         return list(chunks(step[start : start + each + (rank < extra)], self.micro_batch_size))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from anychip.batching.step_layout import StepLayout
 from anychip.batching.steps import Collate, Example, Loader, Origin, Step, StepSource, length, loader_like
@@ -86,11 +87,18 @@ class StreamedSteps(StepSource):
 
     def _open(self) -> Iterator[Example]:
         """Open this rank's stream. The first time, compare its first examples with the other ranks'."""
-        if self.split is not None:
-            return self._examples(iter(self._reader)) if self.split or self.group.rank == 0 else iter(())
-        # With equal generators, a stream that shuffles or augments still gives every rank the same examples.
-        set_rng_state(self.group.broadcast_object(rng_state()))
-        examples = self._examples(iter(self._reader))
+        if self.split or (self.split is False and self.group.rank == 0):
+            return self._examples(iter(self._reader))
+        if self.split is False:
+            _draw_as_a_loader_does()
+            return iter(())
+        # With rank 0's generators, a stream that shuffles or augments still gives every rank the same examples.
+        # The rank's own stay as they are, since they may have been seeded apart on purpose.
+        with restoring_rng():
+            set_rng_state(self.group.broadcast_object(rng_state()))
+            examples = self._examples(iter(self._reader))
+            self._rng = rng_state()
+        _draw_as_a_loader_does()
         first = _cloned(islice(examples, self.layout.step_size))
         everyone = self.group.all_gather_object(first)
         self.split = not all(same_values(everyone[0], theirs) for theirs in everyone[1:])
@@ -112,6 +120,11 @@ class StreamedSteps(StepSource):
         while any(parts := self.group.all_gather_object(_cloned(islice(examples, at_once)) if reads else [])):
             # Taking turns restores the order of a stream that was dealt out in turns.
             yield from (each for each in chain(*zip_longest(*parts, fillvalue=_ENDED)) if each is not _ENDED)
+
+
+def _draw_as_a_loader_does() -> None:
+    """Move torch's generator on as starting any loader does, so that later draws are those of the stock Trainer."""
+    iter(DataLoader(TensorDataset(torch.empty(0))))
 
 
 def _cloned(examples: Iterator[Example]) -> list[Example]:

@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from anychip.checkpoints.manifest import MANIFEST
+from anychip.checkpoints.manifest import MANIFEST, TRAINER_STATE
 
 
 def _beside(folder: Path, state: str) -> Path:
@@ -45,6 +45,16 @@ def publish(folder: Path) -> None:
     staging_path(folder).rename(folder)
     flush(folder.parent)
     discard(previous)
+
+
+def keep_foreign_files(folder: Path) -> None:
+    """Copy into the staged folder the files that others have put where it is to go. They get no checksums."""
+    if (folder / TRAINER_STATE).exists() and not (folder / MANIFEST).exists():
+        return  # These are a checkpoint of the stock Trainer, which must not be mixed with the new one.
+    for name in foreign_files(folder) if folder.is_dir() else ():
+        if not (copy := staging_path(folder) / name).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(folder / name, copy)
 
 
 def recover(folder: Path) -> None:

@@ -69,9 +69,14 @@ class CheckpointWriter:
         record: Mapping[str, object],
         write_model: Callable[[Path], None],
         *,
+        write_first: Callable[[Path], None] = lambda folder: None,
         weights_only: bool = False,
     ) -> None:
-        """Write a checkpoint, with `record` in its manifest. `write_model` is given the folder, and may communicate."""
+        """Write a checkpoint, with `record` in its manifest.
+
+        `write_model` and `write_first` are given the folder, and may communicate. The state's files replace any of
+        the same name that `write_first` has left.
+        """
         with failing_together(self._world):
             if spoilt := state.model.non_finite_tensors():
                 raise CheckpointError(
@@ -83,10 +88,17 @@ class CheckpointWriter:
             own[BESIDE_ADAPTER] = beside
         staging = folders.staging_path(folder)
         try:
+            with self._together(folder):
+                if self.commits:
+                    shutil.rmtree(staging, ignore_errors=True)
+                    staging.mkdir(parents=True)
+            with self._together(folder):
+                write_first(staging)
             entries = self._stage(folder, own, write_model)
             with self._together(folder):
                 if self.commits:
                     write_manifest(staging, {**record, "saved_at": history.next_time(self.run_folder)}, entries)
+                    folders.keep_foreign_files(folder)
                     folders.publish(folder)
         finally:
             if self.commits:
@@ -97,10 +109,6 @@ class CheckpointWriter:
     ) -> dict[str, FileEntry]:
         """Write all files under the folder's staging name. Returns their sizes and checksums."""
         staging = folders.staging_path(folder)
-        with self._together(folder):
-            if self.commits:
-                shutil.rmtree(staging, ignore_errors=True)
-                staging.mkdir(parents=True)
         checksummed = {name for names in self._world.all_gather_object(list(own)) for name in names}
         with self._together(folder), ThreadPoolExecutor(1) as pool:
             written = pool.submit(files.save_all, own, staging)

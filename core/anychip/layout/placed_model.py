@@ -71,10 +71,12 @@ class PlacedModel:
             return self.model
         trained: set[torch.Tensor] = {weight for weight in self.model.parameters() if weight.requires_grad}
         if during_backward and trained and not self.mesh.shards_models and self._data_parallel is None:
-            _use_non_reentrant_checkpoints(self.model)
             self._data_parallel, self._wrapped = group.data_parallel(self.model, options), trained
             if self._data_parallel:
                 self._data_parallel.module.register_forward_pre_hook(self._use.note_forward)
+                # Before each pass, since a library may turn checkpointing off and on again in every step.
+                able = [module for module in self.model.modules() if hasattr(module, "gradient_checkpointing")]
+                self._data_parallel.module.register_forward_pre_hook(lambda *_: _use_non_reentrant_checkpoints(able))
         wrapper = self._data_parallel if during_backward else None
         when = "during backward" if wrapper else "after backward"
         self.plan.record("gradient averaging", when, f"once a step, over {group.size} ranks")
@@ -149,9 +151,9 @@ def host_state_dict(
     return {name: gathered.get(id(value), value) for name, value in state.items()} if keep else {}
 
 
-def _use_non_reentrant_checkpoints(model: nn.Module) -> None:
+def _use_non_reentrant_checkpoints(modules: list[nn.Module]) -> None:
     """Replace reentrant activation checkpointing, which hides from data parallel which weights were used."""
-    for module in model.modules():
+    for module in modules:
         function = vars(module).get("_gradient_checkpointing_func")
-        if isinstance(function, partial):
+        if isinstance(function, partial) and function.keywords.get("use_reentrant") is not False:
             vars(module)["_gradient_checkpointing_func"] = partial(function, use_reentrant=False)

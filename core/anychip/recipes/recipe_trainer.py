@@ -20,6 +20,7 @@ class RecipeTrainer(Trainer):
     reports_perplexity = False
     #: Given the folder with the saved adapters, writes the output folder's model.
     merge_adapters: Callable[[Path], None] | None = None
+    _resume_is_marked = False
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         if output_dir is not None or self.merge_adapters is None:
@@ -30,6 +31,12 @@ class RecipeTrainer(Trainer):
             adapters = Path(str(self.args.output_dir), ADAPTER)
             super().save_model(adapters, _internal_call=True)
             self.merge_adapters(adapters)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Mark the first log of training after a resume, for the curves."""
+        if "learning_rate" in logs and (step := self._resume_changes.step) is not None and not self._resume_is_marked:
+            logs, self._resume_is_marked = {**logs, "resumed_from_step": step}, True
+        super().log(logs, start_time)
 
     def changed_on_resume(self) -> dict[str, bool]:
         return self._resume_changes.arguments

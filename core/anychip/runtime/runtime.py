@@ -123,10 +123,10 @@ class Runtime:
     def _prepare(self, thing: object) -> object:
         if isinstance(thing, Optimizer):
             return self._optimizer(thing).optimizer
+        if isinstance(thing, LRScheduler | PreparedLoader):
+            return thing
         if isinstance(thing, DataLoader):
             return PreparedLoader(thing, self.backend, self._engine.mesh, self._engine.current)
-        if isinstance(thing, LRScheduler):
-            return thing
         if isinstance(thing, torch.Tensor | Mapping | list | tuple):
             return to_device(thing, self.backend)
         raise SettingError(

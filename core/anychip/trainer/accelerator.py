@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +41,8 @@ _PROCESS_FACTS = (
     "use_distributed",
     "wait_for_everyone",
 )
+# Read from `args.accelerator_config`.
+_LOADING_FACTS = ("dispatch_batches", "non_blocking", "split_batches", "use_seedable_sampler")
 
 
 class _FacadeState:
@@ -59,8 +62,8 @@ class _FacadeState:
 class AcceleratorFacade:
     """Gathering and reducing are over the ranks that see different examples."""
 
-    parallelism_config = None
-    even_batches = False
+    parallelism_config = torch_device_mesh = deepspeed_plugin = None
+    even_batches = is_fsdp2 = False
     #: The runtime scales the loss.
     scaler = None
 
@@ -72,6 +75,8 @@ class AcceleratorFacade:
         self.state = _FacadeState(self)
         #: Whether the micro-batch in hand is the last of its step.
         self.sync_gradients = True
+        #: Whether it is also the last of its epoch.
+        self.end_of_dataloader = False
         self.optimizer_step_was_skipped = False
         self.backward_calls = 0
         #: Whether the loop has averaged and unscaled the gradients.
@@ -79,6 +84,8 @@ class AcceleratorFacade:
         self._divisor = 1
 
     def __getattr__(self, name: str) -> Any:
+        if name in _LOADING_FACTS:
+            return getattr(self._trainer.args.accelerator_config, name)
         if name not in _PROCESS_FACTS:
             raise AttributeError(f"anychip's stand-in for the Accelerator has no {name!r}. Use trainer.runtime.")
         return getattr(self._trainer.args.distributed_state, name)
@@ -91,6 +98,17 @@ class AcceleratorFacade:
     @property
     def gradient_accumulation_steps(self) -> int:
         return self._binding.settings().accumulation
+
+    @property
+    def gradient_state(self) -> SimpleNamespace:
+        """The `remainder` is never positive, since no example is repeated to fill a last batch."""
+        return SimpleNamespace(
+            sync_gradients=self.sync_gradients,
+            end_of_dataloader=self.end_of_dataloader,
+            num_steps=self.gradient_accumulation_steps,
+            remainder=-1,
+            plugin_kwargs={},
+        )
 
     def prepare(self, *objects: object) -> Any:
         prepared = tuple(self._prepare(thing) for thing in objects)

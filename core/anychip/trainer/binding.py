@@ -66,6 +66,8 @@ class ArgumentBinding:
         if (world := self.runtime.collectives).size > 1:
             vars(args).update(world.broadcast_object({n: getattr(args, n) for n in NAMES if hasattr(args, n)}))
             require_agreement(world, training_values(args))
+        # It may have been given in accelerator_config, and subclasses divide by this field.
+        args.gradient_accumulation_steps = self.settings().accumulation
 
     def _notes_on(self, args: TrainingArguments) -> Plan:
         notes = Plan()
@@ -123,6 +125,8 @@ class ProcessState:
         # accelerate's name for plain data parallel that implies no vendor's library.
         self.distributed_type = DistributedType.MULTI_CPU if processes.size > 1 else DistributedType.NO
         self.wait_for_everyone = barrier
+        #: `average_tokens_across_devices` as the user gave it, once binding has turned that off.
+        self.averages_tokens = False
 
     @contextmanager
     def _first(self, goes_first: bool) -> Iterator[None]:
@@ -149,9 +153,11 @@ class ProcessState:
 def bind(args: TrainingArguments, engine: Engine) -> None:
     processes = engine.mesh.processes
     bind_device(args, engine.backend.device)
-    args.distributed_state = ProcessState(processes, engine.backend.device, engine.mesh.world.barrier)
+    before = vars(args).get("distributed_state")
+    args.distributed_state = state = ProcessState(processes, engine.backend.device, engine.mesh.world.barrier)
     if processes.size > 1:
         args.local_rank = processes.local_rank
+        state.averages_tokens = args.average_tokens_across_devices or getattr(before, "averages_tokens", False)
         # Each micro-batch's loss is its own mean, weighted afterwards; the stock correction would count twice.
         args.average_tokens_across_devices = False
 

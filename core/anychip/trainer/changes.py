@@ -27,9 +27,11 @@ _FROM_THE_CHECKPOINT = (
 )
 _FROM_THE_ARGUMENTS = (
     "dataloader_drop_last",
+    "eval_steps",
     "greater_is_better",
     "group_by_length",
     "label_smoothing_factor",
+    "logging_steps",
     "lr_scheduler_kwargs",
     "lr_scheduler_type",
     "max_grad_norm",
@@ -38,6 +40,7 @@ _FROM_THE_ARGUMENTS = (
     "neftune_noise_alpha",
     "num_train_epochs",
     "precision",
+    "save_steps",
     "train_sampling_strategy",
     "warmup_ratio",
     "warmup_steps",
@@ -49,6 +52,8 @@ class ResumeChanges:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        #: The checkpoint's step, once it is loaded.
+        self.step: int | None = None
         #: The arguments that differ from the checkpoint's, and whether its value is the one in force.
         self.arguments: dict[str, bool] = {}
         #: Whether the schedule may be another than the checkpoint's.

@@ -51,6 +51,11 @@ class TrainerCheckpoints:
         if self._writer is not None:
             self._choose_home()
 
+    def home(self) -> Path:
+        """The folder that holds this run's checkpoints. All ranks call this."""
+        self.take_folder()
+        return self._home or self._choose_home()
+
     def _choose_home(self) -> Path:
         resume, state = self._resume, self._trainer.state
         homes = {path.resolve(): path for path in history.homes(self.run_folder)}
@@ -71,12 +76,16 @@ class TrainerCheckpoints:
     def write(self) -> None:
         """All ranks call this."""
         trainer, record, settings, writer = self._trainer, self._record, self._binding.settings(), self.take_folder()
-        folder = (self._home or self._choose_home()) / f"checkpoint-{trainer.state.global_step}"
+        folder = self.home() / f"checkpoint-{trainer.state.global_step}"
         trainer.store_flos()
         self._note_best(trainer.state, folder)
         trainer.state.stateful_callbacks = TrainerState(
             stateful_callbacks=stateful_callbacks(trainer)
         ).stateful_callbacks
+
+        def write_extra_state(staging: Path) -> None:
+            if not record.weights_only:
+                PrivateCalls(trainer).save_extra_state(staging)
 
         def write_model(staging: Path) -> None:
             PrivateCalls(trainer).save_model_for_checkpoint(staging)
@@ -84,7 +93,14 @@ class TrainerCheckpoints:
                 trainer.state.save_to_json(str(staging / TRAINER_STATE))
 
         state = dataclasses.replace(self._state, scheduler=trainer.lr_scheduler)
-        writer.write(folder, state, dataclasses.asdict(record), write_model, weights_only=record.weights_only)
+        writer.write(
+            folder,
+            state,
+            dataclasses.asdict(record),
+            write_model,
+            write_first=write_extra_state,
+            weights_only=record.weights_only,
+        )
         self.last = folder
         if settings.push_to_hub:
             with saving_arguments(trainer):

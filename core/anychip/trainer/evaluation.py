@@ -127,6 +127,7 @@ class EvaluationLoop:
                 own = own_or_filler(step.micro_batches, self._group)
                 if not self._sizes:
                     self._set_up(self._group.broadcast_object(own.batch), source, until)
+                self._trainer.accelerator.end_of_dataloader = is_last
                 outputs = self._evaluate(step, own)
                 self._found.update(outputs, ["loss"] if self._losses else [])
                 notify(self._trainer, "on_prediction_step")

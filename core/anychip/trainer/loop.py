@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from anychip.attributes import replaced
@@ -164,13 +163,11 @@ class TrainingLoop:
     def _take(self, step: Step) -> None:
         trainer, cursor = self.trainer, self.cursor
         notify(trainer, "on_step_begin")
-        verdict, state = self.step.run(step), trainer.state
-        self.log.add(step, self.step.was_split)
+        verdict, state = self.step.run(step, ends_epoch=cursor.upcoming is None), trainer.state
+        self.log.add(step, self.step.learning_rate, self.step.was_split)
         self._saw_labels = self._saw_labels or verdict is not None
         if not self._saw_labels and (cursor.upcoming is None or state.global_step + 1 == state.max_steps):
             raise nothing_labelled()
-        if verdict is None or verdict.goes_ahead:
-            advance_schedule(trainer)
         cursor.advance(step)
         state.global_step += 1
         state.epoch = cursor.position.epoch + cursor.position.steps / self.duration.steps_per_epoch
@@ -213,7 +210,7 @@ class TrainingLoop:
             return None
 
     def _save(self) -> None:
-        self._private.save_checkpoint(self.trial)
+        self._private.save_checkpoint(self.trial, self.checkpoints.home())
         self.checkpoints.announce()
 
     def _stop_if_signalled(self) -> None:
@@ -257,10 +254,3 @@ class TrainingLoop:
         self.record.weights_only = self._settings.save_only_model and not self._signals.agreed
         self.checkpoints.write()
         self._written = self._place()
-
-
-def advance_schedule(trainer: BaseTrainer) -> None:
-    scheduler = trainer.lr_scheduler
-    # These follow a metric, and move at evaluations.
-    if not isinstance(scheduler, ReduceLROnPlateau) and type(scheduler).__name__ != "GreedyLR":
-        scheduler.step()

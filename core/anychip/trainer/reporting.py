@@ -1,5 +1,6 @@
 """Shows a run's plan on the terminal, and gives it to the trackers that the stock callbacks report metrics to."""
 
+import logging
 import re
 import sys
 import textwrap
@@ -10,7 +11,10 @@ from tqdm.auto import tqdm
 from transformers import TrainerCallback
 from transformers.integrations import MLflowCallback, TensorBoardCallback  # type: ignore[attr-defined]
 
+from anychip.batching.step_layout import StepLayout
+from anychip.batching.steps import length
 from anychip.plan import Plan
+from anychip.trainer.compat.base_trainer import BaseTrainer
 
 # What every MLflow store takes in a tag.
 _LONGEST_TAG = 5000
@@ -30,6 +34,21 @@ class PlanPrinter:
                 self._shown.record(topic, made.value, made.reason)
         if news and not self._quiet:
             tqdm.write(str(news), file=sys.stderr)
+
+
+def log_start(trainer: BaseTrainer, layout: StepLayout) -> None:
+    """Log the run's sizes where the stock Trainer does, under the labels that people search their logs for."""
+    sizes = {
+        "Num examples": length(trainer.train_dataset) or layout.step_size * trainer.state.max_steps,
+        "Num Epochs": trainer.state.num_train_epochs,
+        "Instantaneous batch size per device": layout.micro_batch_size,
+        "Total train batch size (w. parallel, distributed & accumulation)": layout.step_size,
+        "Gradient Accumulation steps": layout.accumulation,
+        "Total optimization steps": trainer.state.max_steps,
+        "Number of trainable parameters": trainer.get_num_trainable_parameters(),
+    }
+    for line in ("***** Running training *****", *(f"  {label} = {size:,}" for label, size in sizes.items())):
+        logging.getLogger("transformers.trainer").info(line)
 
 
 def direct_tensorboard(callbacks: Iterable[TrainerCallback], folder: str | None) -> None:

@@ -25,14 +25,14 @@ from anychip.trainer.checkpointing import TrainerCheckpoints, stateful_callbacks
 from anychip.trainer.compat.base_trainer import BaseTrainer
 from anychip.trainer.compat.private_calls import PrivateCalls, Trial
 from anychip.trainer.idle_requests import check_schedules
-from anychip.trainer.loop import Duration, TrainingLoop, advance_schedule
+from anychip.trainer.loop import Duration, TrainingLoop
 from anychip.trainer.placement import ModelPlacement
-from anychip.trainer.reporting import direct_tensorboard
+from anychip.trainer.reporting import direct_tensorboard, log_start
 from anychip.trainer.resuming import ResumeFrom, find_resume, restore
 from anychip.trainer.run_record import RunRecord
 from anychip.trainer.trainer_data import TrainerData
 from anychip.trainer.trainer_objective import TrainerObjective
-from anychip.trainer.trainer_step import TrainerStep
+from anychip.trainer.trainer_step import TrainerStep, advance_schedule
 from anychip.trainer.training_log import TrainingLog
 
 
@@ -65,17 +65,22 @@ class RunSetup:
         state = self._place_model_and_optimizer(record, duration)
         trainer.state = TrainerState(stateful_callbacks=stateful_callbacks(trainer))
         generators = restore(trainer, resume, state, self.changes) if resume else None
+        if resume:
+            self.changes.step = trainer.state.global_step
+        if resume and not record.weights_only:
+            private.load_extra_state(resume.folder)
         cursor = DataCursor(steps, engine.backend, self._starting_position(record, steps, duration), generators)
         for _ in range(trainer.state.global_step if record.weights_only else 0):
             advance_schedule(trainer)
 
         assert state.optimizer is not None
-        log = TrainingLog(trainer, binding, record.tally, resumed=resume is not None)
+        log = TrainingLog(trainer, binding, record.tally)
         step = TrainerStep(
             TrainerObjective.of(trainer, state.model, loader), binding, state.optimizer, record, log.watch
         )
         until.enter_context(self.placement.running())
         self._prepare_callbacks(loader, duration, trial)
+        log_start(trainer, steps.layout)
         checkpoints.begin(record, TrainingState(state.model, state.optimizer, cursor=cursor), resume)
         return TrainingLoop(
             trainer=trainer,

@@ -116,8 +116,6 @@ class Trainer(PrivateOverrides):
         # The runtime shards, so the stock constructor must not prepare to.
         with replaced(args, fsdp=[]):
             super().__init__(model=model, args=args, optimizers=optimizers, **given)
-        # A signature does not say whether a model would use the count, so each micro-batch gets its own mean.
-        self.model_accepts_loss_kwargs = False
         self.runtime.backend.seed(binding.settings().seed)
         self._stock_attributes = vars(self).keys() - theirs
         binding.engine.trainer_models.add(self.model)

@@ -51,7 +51,7 @@ class TrainerObjective(Objective):
         if self.has_own_prediction_step:
             return torch.mean(trainer.prediction_step(model, batch, True)[0])  # type: ignore[arg-type]
         with replaced(trainer, model=model), trainer.compute_loss_context_manager():
-            items = PrivateCalls(trainer).items_in(batch, device)
+            items = PrivateCalls(trainer).items_in([batch], device)
             return torch.mean(trainer.compute_loss(model, batch, num_items_in_batch=items))  # type: ignore[arg-type]
 
     def step_loss(self, batch: Batch) -> torch.Tensor:

@@ -7,9 +7,11 @@ from dataclasses import replace
 import torch
 import transformers
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from anychip.arguments.settings import LoopSettings
 from anychip.attributes import replaced
+from anychip.batching.prepared_loader import first_of_any_rank
 from anychip.batching.step_layout import StepLayout
 from anychip.batching.steps import MicroBatch, Step
 from anychip.batching.tensors import Batch, tensors_in
@@ -20,10 +22,11 @@ from anychip.runtime.step.skipped_steps import SkipWatch
 from anychip.runtime.step.training_step import StepListener, StepOptions
 from anychip.runtime.step.update import StepVerdict
 from anychip.trainer.binding import ArgumentBinding
-from anychip.trainer.compat.base_trainer import notify, overrides
-from anychip.trainer.compat.private_calls import PrivateCalls
+from anychip.trainer.compat.base_trainer import BaseTrainer, notify, overrides
+from anychip.trainer.compat.private_calls import ItemCount, PrivateCalls
 from anychip.trainer.idle_requests import LeftOutWeights
 from anychip.trainer.modes import set_optimizer_mode
+from anychip.trainer.stock_scaling import items_in_step, require_stock_steps, scaling_as_stock, why_scaled_as_stock
 from anychip.trainer.trainer_objective import TrainerObjective
 
 
@@ -38,6 +41,7 @@ class TrainerStep(StepListener):
     ) -> None:
         self._trainer, self._placed = objective.trainer, objective.placed
         self._settings: LoopSettings = binding.settings()
+        self._objective, self._scales_as_stock, self._ends_epoch = objective, False, False
         self._current = binding.engine.current
         self._step = binding.engine.training_step(
             replace(objective, speedup_obstacle="the model is compiled" if self._settings.compile else None),
@@ -54,6 +58,8 @@ class TrainerStep(StepListener):
         self._counts_its_own_operations = overrides(self._trainer, "floating_point_ops")
         #: Whether the latest step ran out of memory and was redone.
         self.was_split = False
+        #: The rate that the latest step used.
+        self.learning_rate = 0.0
 
     @property
     def is_set_up(self) -> bool:
@@ -61,13 +67,20 @@ class TrainerStep(StepListener):
 
     def set_up(self, first: Step, layout: StepLayout, until: ExitStack) -> None:
         """Check the loss on the first step that has labels, and wrap the model until the run ends."""
-        trainer, placed = self._trainer, self._placed
+        trainer, placed, accumulation = self._trainer, self._placed, self._settings.accumulation
+        trainer.current_gradient_accumulation_steps = accumulation
+        batch = first_of_any_rank([each.batch for each in first.micro_batches], placed.mesh.data)
+        if reason := why_scaled_as_stock(self._objective, batch, may_probe=self._step.findings.weighting is None):
+            require_stock_steps(layout, accumulation, reason)
+            self._step.plan.record("loss", "scaled as by the stock Trainer", reason)
+        self._scales_as_stock = reason is not None
         options = StepOptions(
             micro_batch_size=min(layout.micro_batch_size, layout.examples_per_rank),
             accumulates=layout.accumulation > 1,
             steps=trainer.state.max_steps,
             data_parallel=self._settings.data_parallel,
             compile=self._settings.compile,
+            scales_itself=self._scales_as_stock,
         )
         if (module := self._step.set_up(first.micro_batches, options, until)) is not None:
             until.callback(placed.stop_training)
@@ -75,29 +88,52 @@ class TrainerStep(StepListener):
             trainer.model_wrapped = module
             until.callback(setattr, trainer, "model_wrapped", trainer.model)
 
-    def run(self, step: Step) -> StepVerdict | None:
-        limit = self._step.limit
+    def run(self, step: Step, ends_epoch: bool) -> StepVerdict | None:
+        limit, self._ends_epoch = self._step.limit, ends_epoch
         size_before = limit.size
         self._optimizer.finish_loading()
         set_optimizer_mode(self._optimizer.optimizer, training=True)
-        verdict = self._step.run(step.micro_batches, self._run_micro_batch, self._settings.max_grad_norm)
+        if self._scales_as_stock:
+            verdict = self._run_as_stock(step)
+        else:
+            verdict = self._step.run(step.micro_batches, self._run_weighted, self._settings.max_grad_norm)
+        if verdict is None:
+            self._advance_schedule(True)
         self.was_split = limit.size != size_before
         return verdict
 
-    def _run_micro_batch(self, module: nn.Module, batch: Batch) -> torch.Tensor:
+    def _run_as_stock(self, step: Step) -> StepVerdict | None:
+        """Give `training_step` the counts of the full step, and leave all scaling to it."""
+        trainer, group, device = self._trainer, self._placed.mesh.data, self._placed.backend.device
+        trainer.current_gradient_accumulation_steps = max(group.all_gather_object(len(step.micro_batches)))
+        with scaling_as_stock(trainer):
+            items = items_in_step(trainer, step, group, device)
+
+        def run_micro_batch(module: nn.Module, batch: Batch) -> torch.Tensor:
+            with scaling_as_stock(trainer):
+                return self._training_step(module, batch, items, needs_weight=self._current.is_filler)
+
+        return self._step.run(step.micro_batches, run_micro_batch, self._settings.max_grad_norm)
+
+    def _run_weighted(self, module: nn.Module, batch: Batch) -> torch.Tensor:
         trainer, placed, weight = self._trainer, self._placed, self._current.weight
         # training_step divides by the accumulation, here and in most subclasses; the factor takes that back.
         trainer.current_gradient_accumulation_steps = self._settings.accumulation
         factor = self._settings.accumulation if self._step_divides_loss() else 1
-        calls, is_full_step = trainer.accelerator.backward_calls, weight == placed.mesh.data.size
+        items = PrivateCalls(trainer).items_in([batch], placed.backend.device)
         with replaced(self._current, weight=weight * factor):
-            loss = trainer.training_step(module, batch, PrivateCalls(trainer).items_in(batch, placed.backend.device))
-        if calls == trainer.accelerator.backward_calls and (placed.precision.loss_scale or not is_full_step):
+            loss = self._training_step(module, batch, items, needs_weight=weight != placed.mesh.data.size)
+        return loss if factor == 1 else loss.float() * factor
+
+    def _training_step(self, module: nn.Module, batch: Batch, items: ItemCount, needs_weight: bool) -> torch.Tensor:
+        trainer, calls = self._trainer, self._trainer.accelerator.backward_calls
+        loss = trainer.training_step(module, batch, items)
+        if calls == trainer.accelerator.backward_calls and (needs_weight or self._placed.precision.loss_scale):
             raise AnychipError(
                 "training_step did not call self.accelerator.backward(loss), which weights and scales the "
                 "loss. Call that in place of loss.backward()."
             )
-        return loss if factor == 1 else loss.float() * factor
+        return loss
 
     def _step_divides_loss(self) -> bool:
         trainer = self._trainer
@@ -107,6 +143,7 @@ class TrainerStep(StepListener):
 
     def before_micro_batch(self, is_last: bool) -> None:
         self._trainer.accelerator.sync_gradients = is_last
+        self._trainer.accelerator.end_of_dataloader = is_last and self._ends_epoch
 
     def between_micro_batches(self) -> None:
         notify(self._trainer, "on_substep_end")
@@ -120,6 +157,13 @@ class TrainerStep(StepListener):
     def after_update(self, verdict: StepVerdict) -> None:
         self._trainer.accelerator.optimizer_step_was_skipped = not verdict.goes_ahead
         notify(self._trainer, "on_optimizer_step")
+        # Before the gradients are cleared, since Adafactor's schedule reads them.
+        self._advance_schedule(verdict.goes_ahead)
+
+    def _advance_schedule(self, goes_ahead: bool) -> None:
+        self.learning_rate = PrivateCalls(self._trainer).learning_rate()
+        if goes_ahead:
+            advance_schedule(self._trainer)
 
     def _operations_in(self, batch: Batch) -> float:
         """Kept for each shape, since transformers counts the model's parameters every time."""
@@ -127,3 +171,10 @@ class TrainerStep(StepListener):
         if shapes not in self._operations or self._counts_its_own_operations:
             self._operations[shapes] = float(self._trainer.floating_point_ops(batch))
         return self._operations[shapes]
+
+
+def advance_schedule(trainer: BaseTrainer) -> None:
+    scheduler = trainer.lr_scheduler
+    # These follow a metric, and move at evaluations.
+    if not isinstance(scheduler, ReduceLROnPlateau) and type(scheduler).__name__ != "GreedyLR":
+        scheduler.step()

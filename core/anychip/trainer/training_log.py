@@ -5,19 +5,19 @@ import statistics
 
 from anychip.batching.steps import Step
 from anychip.batching.tensors import Batch
+from anychip.errors import warn
 from anychip.runtime.step.skipped_steps import SkipWatch
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import BaseTrainer
-from anychip.trainer.compat.private_calls import Metrics, PrivateCalls
+from anychip.trainer.compat.private_calls import Metrics
 from anychip.trainer.compilations import CompileWatch
 from anychip.trainer.run_record import RunTotals
 
 
 class TrainingLog:
-    def __init__(self, trainer: BaseTrainer, binding: ArgumentBinding, totals: RunTotals, resumed: bool) -> None:
+    def __init__(self, trainer: BaseTrainer, binding: ArgumentBinding, totals: RunTotals) -> None:
         self._trainer, self._totals = trainer, totals
         self._settings, self._group, engine = binding.settings(), binding.data_group, binding.engine
-        self._resumed = {"resumed_from_step": trainer.state.global_step} if resumed else {}
         self._compilations = CompileWatch(engine.backend)
         self._grad_norm: float | None = None
         self._learning_rate = 0.0
@@ -27,12 +27,12 @@ class TrainingLog:
         self.examples = 0
         self.has_news = False
 
-    def add(self, step: Step, was_split: bool) -> None:
+    def add(self, step: Step, learning_rate: float, was_split: bool) -> None:
         self._totals.split_steps += was_split
         self.steps += 1
         self.examples += step.size
         self.has_news = True
-        self._learning_rate = PrivateCalls(self._trainer).learning_rate()
+        self._learning_rate = learning_rate
         if self._settings.count_tokens != "no":
             own = sum(self._tokens_in(each.batch) for each in step.micro_batches)
             self._trainer.state.num_input_tokens_seen += sum(self._group.all_gather_object(own))
@@ -59,6 +59,8 @@ class TrainingLog:
         if not all_count and "attention_mask" in batch:
             return int(batch["attention_mask"].sum())
         padding = getattr(trainer.processing_class, "pad_token_id", None)
+        if not all_count and padding is None:
+            warn("The batch has no attention mask and there is no padding token, so padding is counted as tokens seen.")
         return int(inputs.numel() if all_count or padding is None else (inputs != padding).sum())
 
     def take_logs(self) -> Metrics:
@@ -68,8 +70,7 @@ class TrainingLog:
         if self._grad_norm is not None:
             logs["grad_norm"] = self._grad_norm
         self._totals.recent, self._grad_norm, self.has_news = [], None, False
-        resumed, self._resumed = self._resumed, {}
-        return {**logs, "learning_rate": self._learning_rate, **self.counts(), **resumed}
+        return {**logs, "learning_rate": self._learning_rate, **self.counts()}
 
     def counts(self) -> Metrics:
         counts = {"skipped_steps": self._totals.skipped_steps, "split_steps": self._totals.split_steps}

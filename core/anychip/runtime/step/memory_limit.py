@@ -66,12 +66,16 @@ class MemoryLimit:
     def size(self) -> int | None:
         return self._limits.get(self._stage)
 
+    def forbid_splitting(self, reason: str) -> None:
+        self._obstacle = reason
+        self._limits.pop(self._stage, None)
+
     def find_obstacle(self, batch: Batch) -> None:
         """Find whether the ranks wait for each other in a pass, which one of them could then not redo alone."""
         mesh = self._placed.mesh
         if mesh.shards_models:
             self._obstacle = "under tensor parallel or full sharding the ranks are in the middle of a collective"
-        elif self.retries and mesh.world.size > 1 and communicates(self._objective, batch):
+        elif self.retries and not self._obstacle and mesh.world.size > 1 and communicates(self._objective, batch):
             self._obstacle = "the model or its loss communicates with the other ranks"
         if self.retries and self._obstacle:
             self._plan.record(f"out of memory in {self._stage}", "ends the job", self._obstacle)

@@ -23,6 +23,7 @@ from anychip.runtime.step.active_speedups import ActiveSpeedups
 from anychip.runtime.step.findings import Findings
 from anychip.runtime.step.memory_limit import MemoryLimit
 from anychip.runtime.step.skipped_steps import SkipWatch
+from anychip.runtime.step.unweighted import UnweightedSum
 from anychip.runtime.step.update import StepVerdict, Updater, weighted
 from anychip.runtime.step.weighing import Weigher
 
@@ -40,6 +41,8 @@ class StepOptions:
     data_parallel: DataParallelOptions = DataParallelOptions()
     #: The keywords of `torch.compile`, or `None`.
     compile: Mapping[str, object] | None = None
+    #: The front end scales each micro-batch's loss for the full step, so none is weighted or split.
+    scales_itself: bool = False
 
 
 class StepListener:
@@ -79,6 +82,9 @@ class TrainingStep:
 
     def set_up(self, own: Sequence[MicroBatch], options: StepOptions, until: ExitStack) -> nn.Module | None:
         """Check the loss on the first step's micro-batches, then wrap the model. Waits for a step that has labels."""
+        if options.scales_itself:
+            self._weigher = UnweightedSum(self.objective, Findings(), self.plan)
+            self.limit.forbid_splitting("the loss is scaled for micro-batches of this size")
         objective, placed, own = self.objective, self._placed, self._within_limit(own)
         if (first := first_of_any_rank(self._weigher.labelled(own), placed.mesh.data)) is None:
             return None

@@ -15,14 +15,10 @@ _NEVER_CALLED = (
     "_finalize_training",
     "_get_grad_norm",
     "_init_training_state",
-    "_load_optimizer_and_scheduler",
-    "_load_rng_state",
     "_maybe_log_save_evaluate",
     "_prepare_for_training",
     "_rotate_checkpoints",
     "_run_epoch",
-    "_save_optimizer_and_scheduler",
-    "_save_rng_state",
     "_wrap_model",
     "get_batch_samples",
     "get_resumed_dataloader",
@@ -39,6 +35,16 @@ class BaseTrainer(transformers.Trainer):
     _stock_attributes: Collection[str] = ()
     # Copies of an earlier `training_step` read these.
     use_apex = do_grad_scaling = False
+    _scales_as_stock = _accepts_loss_kwargs = False
+
+    @property
+    def model_accepts_loss_kwargs(self) -> bool:
+        """Normally false, so that each micro-batch gets its own mean: a model may take the count and not use it."""
+        return self._accepts_loss_kwargs and self._scales_as_stock
+
+    @model_accepts_loss_kwargs.setter
+    def model_accepts_loss_kwargs(self, accepts: bool) -> None:
+        self._accepts_loss_kwargs = accepts
 
 
 def overrides(trainer: BaseTrainer, method: str) -> bool:

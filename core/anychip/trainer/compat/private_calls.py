@@ -13,6 +13,8 @@ from anychip.trainer.compat.base_trainer import BaseTrainer
 #: A trial of a hyperparameter search, in the type of whichever library runs it, or `None`.
 Trial: TypeAlias = Any
 Metrics: TypeAlias = dict[str, float]
+#: `num_items_in_batch`.
+ItemCount: TypeAlias = torch.Tensor | int | None
 
 
 class PrivateCalls:
@@ -33,8 +35,8 @@ class PrivateCalls:
     def prepare_inputs(self, batch: Batch) -> Batch:
         return self._trainer._prepare_inputs(batch)
 
-    def items_in(self, batch: Batch, device: torch.device) -> torch.Tensor | int | None:
-        return self._trainer._get_num_items_in_batch([batch], device)
+    def items_in(self, batches: list[Batch], device: torch.device) -> ItemCount:
+        return self._trainer._get_num_items_in_batch(batches, device)
 
     def learning_rate(self) -> float:
         return float(self._trainer._get_learning_rate())
@@ -54,8 +56,20 @@ class PrivateCalls:
     def save_model_for_checkpoint(self, folder: Path) -> None:
         self._trainer.save_model(str(folder), _internal_call=True)
 
-    def save_checkpoint(self, trial: Trial) -> None:
-        self._trainer._save_checkpoint(self._trainer.model_wrapped, trial)
+    def save_checkpoint(self, trial: Trial, home: Path) -> None:
+        """`home` is where an override will look for the checkpoint."""
+        with replaced(self._trainer, _get_output_dir=lambda trial: str(home)):
+            self._trainer._save_checkpoint(self._trainer.model_wrapped, trial)
+
+    def save_extra_state(self, folder: Path) -> None:
+        self._trainer._save_optimizer_and_scheduler(str(folder))
+        self._trainer._save_scaler(str(folder))
+        self._trainer._save_rng_state(str(folder))
+
+    def load_extra_state(self, folder: Path) -> None:
+        self._trainer._load_optimizer_and_scheduler(str(folder))
+        self._trainer._load_scaler(str(folder))
+        self._trainer._load_rng_state(str(folder))
 
     def load_weights(self, folder: Path) -> None:
         self._trainer._load_from_checkpoint(str(folder))

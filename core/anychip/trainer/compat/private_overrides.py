@@ -47,6 +47,12 @@ class PrivateOverrides(BaseTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Trial, metrics: Metrics | None = None) -> None:
         self._write_checkpoint()
 
+    def _done_by_the_engine(self, *_: object, **__: object) -> None:
+        """Does nothing, and is called only so that an override can save or load state of its own."""
+
+    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _done_by_the_engine
+    _load_optimizer_and_scheduler = _load_scaler = _load_rng_state = _done_by_the_engine
+
     def _load_best_model(self) -> None:
         # The saved weights are those of evaluation mode, which a later change to that mode would spoil.
         if set_optimizer_mode(self.optimizer, training=False):

@@ -1,0 +1,88 @@
+"""Finds whether a subclass scales its loss for the full step itself, and so must run as under the stock loop."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from anychip.attributes import replaced
+from anychip.batching.step_layout import StepLayout
+from anychip.batching.steps import Step
+from anychip.batching.tensors import Batch
+from anychip.checks.probe import PassFailed, Probe, decide
+from anychip.checks.samples import samples
+from anychip.checks.weighting import unlabelled
+from anychip.contracts import Collectives
+from anychip.errors import SettingError
+from anychip.trainer.compat.base_trainer import BaseTrainer, overrides
+from anychip.trainer.compat.private_calls import ItemCount, PrivateCalls
+from anychip.trainer.trainer_objective import TrainerObjective
+
+
+def why_scaled_as_stock(objective: TrainerObjective, batch: Batch, *, may_probe: bool) -> str | None:
+    """All ranks call this with the same batch."""
+    trainer, function = objective.trainer, objective.trainer.compute_loss_func
+    declared = getattr(trainer, "loss_is_scaled_for_ga", None)
+    # Before that attribute existed, libraries said the same with a placeholder for the function.
+    if declared or not (function is None or callable(function)):
+        return "the Trainer says that it scales its loss for accumulation itself"
+    if overrides(trainer, "_prepare_inputs") and not isinstance(batch, Mapping):
+        return "_prepare_inputs makes the model's inputs, so a batch does not show what the loss is a mean over"
+    is_custom = function is not None or overrides(trainer, "compute_loss")
+    if may_probe and is_custom and declared is None and _reads_accumulation(objective, batch):
+        return "checked on a few examples: the loss changes with gradient_accumulation_steps, so it scales itself"
+    return None
+
+
+def _reads_accumulation(objective: TrainerObjective, batch: Batch) -> bool:
+    trainer = objective.trainer
+    if trainer.args.gradient_accumulation_steps == 1 or (sample := next(samples(batch), None)) is None:
+        return False
+    few = next((half for half in sample.halves if not unlabelled(half, objective.label_names)), sample.full)
+    eager = partial(torch.compiler.set_stance, "force_eager")  # A compiled loss is not compiled for a probe.
+
+    def check(probe: Probe) -> bool | None:
+        try:
+            accumulating = probe.measure(few, eager)
+            with (
+                replaced(trainer.args, gradient_accumulation_steps=1),
+                replaced(trainer, current_gradient_accumulation_steps=1),
+            ):
+                alone = probe.measure(few, eager)
+        except PassFailed:
+            return None
+        return probe.is_finite(accumulating, alone) and not probe.agree(accumulating, alone)
+
+    return bool(decide(objective, check, lambda reads: None if reads is None else not reads))
+
+
+def require_stock_steps(layout: StepLayout, accumulation: int, reason: str) -> None:
+    """Refuse steps of another size than the one that the loss is scaled for."""
+    stock_size = layout.micro_batch_size * accumulation * layout.ranks
+    if layout.step_size != stock_size:
+        raise SettingError(
+            f"A step has {layout.step_size} examples, from effective_batch_size or the checkpoint, but the loss is "
+            f"scaled for {layout.micro_batch_size} x {accumulation} x {layout.ranks} ranks = {stock_size} ({reason}). "
+            "Choose per_device_train_batch_size and gradient_accumulation_steps so that the two agree."
+        )
+
+
+@contextmanager
+def scaling_as_stock(trainer: BaseTrainer) -> Iterator[None]:
+    """Give back the two settings by which the stock Trainer's methods scale a loss for the full step."""
+    asked = getattr(trainer.args.distributed_state, "averages_tokens", False)
+    with replaced(trainer, _scales_as_stock=True), replaced(trainer.args, average_tokens_across_devices=asked):
+        yield
+
+
+def items_in_step(trainer: BaseTrainer, step: Step, group: Collectives, device: torch.device) -> ItemCount:
+    """Count the labels that the stock loop would pass as `num_items_in_batch`. All ranks call this."""
+    if not trainer.model_accepts_loss_kwargs and trainer.compute_loss_func is None:
+        return None
+    own = PrivateCalls(trainer).items_in([each.batch for each in step.micro_batches], torch.device("cpu"))
+    counts = [count for count in group.all_gather_object(own) if count is not None]
+    if not counts:
+        return None
+    # A rank without examples runs only fillers, for which any count will do.
+    return torch.as_tensor(sum(counts) if trainer.args.average_tokens_across_devices or own is None else own).to(device)

@@ -1,0 +1,69 @@
+"""Subclasses of either Trainer that scale their loss for the full step, each in another way."""
+
+from torch.nn import functional
+
+from support.tasks import collate
+from support.trainers import build
+
+
+def _summed(outputs, labels):
+    return functional.cross_entropy(outputs.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
+
+
+def declared(base, model, args, examples):
+    class Declared(base):
+        loss_is_scaled_for_ga = True
+
+    return build(model, args, examples, Declared)
+
+
+def by_the_count(base, model, args, examples):
+    class ByTheCount(base):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            return _summed(model(**inputs), inputs["labels"]) / num_items_in_batch * ranks
+
+    return build(model, args, examples, ByTheCount)
+
+
+def by_accumulation(base, model, args, examples):
+    """It does not declare that it divides."""
+
+    class ByAccumulation(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss / self.args.gradient_accumulation_steps
+
+    return build(model, args, examples, ByAccumulation)
+
+
+def with_a_placeholder(base, model, args, examples):
+    """As earlier releases of TRL turn the stock division off."""
+
+    class WithAPlaceholder(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss / self.current_gradient_accumulation_steps
+
+    return build(model, args, examples, WithAPlaceholder, compute_loss_func="not None")
+
+
+def collating_late(base, model, args, examples):
+    """As trainers that generate do, it gets its examples as a list, and counts its calls."""
+
+    class CollatingLate(base):
+        calls = 0
+
+        def _prepare_inputs(self, inputs):
+            self.calls += 1
+            return collate(inputs[:: (-1) ** self.calls][:3])
+
+        def floating_point_ops(self, inputs):
+            return 0
+
+    return build(model, args, examples, CollatingLate, data_collator=list)
+
+
+SELF_SCALED = {
+    make.__name__: make for make in (declared, by_the_count, by_accumulation, with_a_placeholder, collating_late)
+}

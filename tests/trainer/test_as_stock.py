@@ -1,0 +1,154 @@
+"""What a subclass or a script relies on under the stock Trainer holds here too."""
+
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from transformers.optimization import Adafactor, AdafactorSchedule
+
+import anychip
+from anychip import AnychipError, AnychipWarning
+from anychip.cli import main
+from support import oracle
+from support.faults import At, fits
+from support.self_scaled import SELF_SCALED, by_accumulation
+from support.tasks import CAUSAL, CLASSIFY, collate
+from support.trainers import build, extended, logged, plain
+
+BOTH = (transformers.Trainer, anychip.Trainer)
+SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
+
+
+@pytest.mark.parametrize("name", SELF_SCALED)
+def test_a_loss_that_scales_itself_gets_the_stock_gradient(name):
+    # The last step has two micro-batches of its three.
+    args, examples = {"gradient_accumulation_steps": 3}, CAUSAL.rows(19)
+    trainers = []
+    for base in BOTH:
+        trainers.append(SELF_SCALED[name](base, CAUSAL.model("llama"), plain(**args), examples))
+        trainers[-1].train()
+    stock, ours = trainers
+    oracle.assert_same_weights(ours.model, stock.model, 1e-6)
+    assert logged(ours) == pytest.approx(logged(stock), abs=1e-4)
+    assert ours.plan["loss"].value == "scaled as by the stock Trainer"
+
+
+def test_a_loss_that_scales_itself_is_never_given_another_step():
+    def trainer_with(model, **settings):
+        args = extended(gradient_accumulation_steps=2, **settings)
+        return by_accumulation(anychip.Trainer, model, args, CAUSAL.rows(16))
+
+    with pytest.raises(AnychipError, match="A step has 12 examples.*scaled for 4 x 2 x 1 ranks = 8"):
+        trainer_with(CAUSAL.model("llama"), effective_batch_size=12).train()
+    with pytest.raises(torch.OutOfMemoryError, match="scaled for micro-batches of this size"):
+        trainer_with(fits(CAUSAL.model("llama"), lambda ids: len(ids) < 4), auto_find_batch_size=True).train()
+
+
+def test_accumulation_from_the_accelerators_settings_shows_in_the_arguments():
+    args = plain(accelerator_config={"gradient_accumulation_kwargs": {"num_steps": 3}})
+    assert build(CLASSIFY.model("bert"), args).args.gradient_accumulation_steps == 3
+
+
+@pytest.mark.parametrize("state", ["optimizer_and_scheduler", "rng_state", "scaler"])
+def test_overrides_save_and_load_state_of_their_own(state):
+    def save(self, folder):
+        getattr(super(subclass, self), f"_save_{state}")(folder)
+        Path(folder, "own.txt").write_text(str(self.state.global_step))
+
+    def load(self, folder):
+        getattr(super(subclass, self), f"_load_{state}")(folder)
+        self.loaded = Path(folder, "own.txt").read_text()
+
+    subclass = type("Keeping", (anychip.Trainer,), {f"_save_{state}": save, f"_load_{state}": load})
+    first, resumed = (build(CLASSIFY.model("bert", 0.1), plain(**SAVING), CLASSIFY.rows(12), subclass) for _ in "12")
+    first.train()
+    resumed.train("out/checkpoint-2")
+    assert resumed.loaded == "2"
+    oracle.assert_same_weights(resumed.model, first.model, 0)
+
+
+class WritesAround(anychip.Trainer):
+    def _save_checkpoint(self, model, trial):
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        (folder / "projector").mkdir(parents=True, exist_ok=True)
+        (folder / "projector/before.txt").write_text(str(id(self)))
+        super()._save_checkpoint(model, trial)
+        (folder / "after.txt").write_text(str(id(self)))
+
+
+def test_a_subclasss_files_stay_in_its_own_runs_checkpoint():
+    first, second, resumed = (
+        build(CLASSIFY.model("bert"), plain(**SAVING), CLASSIFY.rows(8), WritesAround) for _ in "123"
+    )
+    first.train()
+    with pytest.warns(AnychipWarning, match="another run's checkpoints"):
+        second.train()
+    resumed.train("out/checkpoint-2")
+    owners = {"out/checkpoint-2": first, "out/_rerun-2/checkpoint-4": second, "out/checkpoint-4": resumed}
+    for folder, trainer in owners.items():
+        assert {Path(folder, name).read_text() for name in ("projector/before.txt", "after.txt")} == {str(id(trainer))}
+    assert main(["checkpoints", "out"]) == 0
+
+
+def test_a_schedule_that_reads_gradients_logs_the_stock_rates():
+    def rates(cls):
+        optimizer = Adafactor((model := CLASSIFY.model("bert")).parameters(), lr=None)
+        trainer = build(model, plain(), CLASSIFY.rows(12), cls, optimizers=(optimizer, AdafactorSchedule(optimizer)))
+        trainer.train()
+        return logged(trainer, "learning_rate")
+
+    stock, ours = map(rates, BOTH)
+    assert min(ours[1:]) > 0
+    assert ours == pytest.approx(stock, rel=1e-4)
+
+
+def test_scripts_read_the_stock_loader_and_accelerator():
+    def facts(cls):
+        trainer, seen = build(CLASSIFY.model("bert"), plain(), CLASSIFY.rows(12), cls), []
+        loader, accelerator = trainer.get_train_dataloader(), trainer.accelerator
+        for step in range(3):
+            note = lambda: seen.append(accelerator.gradient_state.end_of_dataloader)  # noqa: E731
+            trainer.add_callback(At("on_optimizer_step", step, note))
+        trainer.train()
+        sizes = (loader.total_batch_size, loader.total_dataset_length, len(loader))
+        return isinstance(loader, torch.utils.data.DataLoader), sizes, accelerator.split_batches, seen
+
+    assert facts(anychip.Trainer) == facts(transformers.Trainer) == (True, (4, 12, 3), False, [False, False, True])
+
+
+def test_a_resumed_run_logs_the_stock_keys_and_tells_of_a_changed_interval():
+    build(CLASSIFY.model("bert"), plain(**SAVING), CLASSIFY.rows(8)).train()
+    resumed = build(CLASSIFY.model("bert"), plain(**{**SAVING, "save_steps": 3}), CLASSIFY.rows(8))
+    with pytest.warns(AnychipWarning, match="save_steps was 2 in the checkpoint and is 3 now"):
+        resumed.train("out/checkpoint-2")
+    assert set(resumed.state.log_history[2]) == {"epoch", "grad_norm", "learning_rate", "loss", "step"}
+
+
+def test_the_start_is_logged_as_by_the_stock_trainer():
+    def lines(cls):
+        trainer, seen = build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), CLASSIFY.rows(12), cls), []
+        logger, handler = logging.getLogger("transformers.trainer"), logging.Handler()
+        handler.emit = lambda record: seen.append(record.getMessage())
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        try:
+            trainer.train()
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(logging.NOTSET)
+        return set(seen)
+
+    stock, ours = map(lines, BOTH)
+    assert "  Total optimization steps = 2" in ours
+    assert ours <= stock
+
+
+def test_padding_that_cannot_be_left_out_of_the_count_gives_a_warning():
+    def without_a_mask(examples):
+        return {name: column for name, column in collate(examples).items() if name != "attention_mask"}
+
+    args = plain(include_num_input_tokens_seen="non_padding")
+    with pytest.warns(AnychipWarning, match="no padding token"):
+        build(CLASSIFY.model("bert"), args, CLASSIFY.rows(4), data_collator=without_a_mask).train()
