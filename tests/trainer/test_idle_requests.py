@@ -105,6 +105,10 @@ def test_a_transform_that_would_use_a_removed_column_warns():
         build(CLASSIFY.model("bert"), plain()).evaluate(rows)
 
 
-def test_a_random_transform_of_the_kept_columns_does_not_warn():
-    rows = transformed(lambda batch: {**batch, "labels": torch.randint(3, [len(batch["labels"])]).tolist()})
-    assert "eval_loss" in build(CLASSIFY.model("bert"), plain()).evaluate(rows)
+@pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["global", "private"])
+def test_a_random_transform_of_the_kept_columns_does_not_warn(generator):
+    def transform(batch):
+        ids = torch.randint(3, 48, [len(batch["labels"]), 8], generator=generator)
+        return {"input_ids": ids.tolist(), "labels": batch["labels"]}
+
+    assert "eval_loss" in build(CLASSIFY.model("bert"), plain()).evaluate(transformed(transform))

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from anychip.batching.steps import is_stored
+from anychip.batching.steps import Example, is_stored
 from anychip.batching.tensors import same_values
 from anychip.errors import DataError, describe, warn
 from anychip.layout.placed_optimizer import optimized_weights
@@ -70,14 +70,19 @@ def check_transform(dataset: Any, kept: Any) -> None:
         return
     cause = f"since the columns {removed} are removed before it runs. Set remove_unused_columns=False."
     try:
-        with restoring_rng():
-            meant = dataset[0]
+        meant, again = _first_example(dataset), _first_example(dataset)
     except Exception:
         return  # It is written for the columns that are kept.
     try:
-        with restoring_rng():
-            given = kept[0]
+        given = _first_example(kept)
     except Exception as error:
         raise DataError(f"The data set's transform fails ({describe(error)}), {cause}") from error
-    if changed := [name for name in meant if name not in removed and not same_values(meant[name], given.get(name))]:
+    # A transform with a generator of its own gives other values each time.
+    steady = [name for name in meant if name not in removed and same_values(meant[name], again.get(name))]
+    if changed := [name for name in steady if not same_values(meant[name], given.get(name))]:
         warn(f"The data set's transform gives another {changed[0]!r} or none, {cause}")
+
+
+def _first_example(dataset: Any) -> Example:
+    with restoring_rng():
+        return dataset[0]
