@@ -36,6 +36,7 @@ SIGNATURES = {
     "_prepare_input": ["data"],
     "_prepare_inputs": ["inputs"],
     "_push_from_checkpoint": ["checkpoint_folder"],
+    "_remove_unused_columns": ["dataset", "description"],
     "_report_to_hp_search": ["trial", "step", "metrics"],
     "_save": ["output_dir", "state_dict"],
     "_save_checkpoint": ["model", "trial"],
