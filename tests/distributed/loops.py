@@ -43,6 +43,22 @@ def a_loop_accumulates_and_runs_out_of_memory_on_one_rank(layout):
 
 
 @case(2)
+def a_loop_may_evaluate_before_and_after_a_step():
+    def summed(model, batch):
+        return model(**batch).loss * len(batch["labels"]) / 4
+
+    runtime, examples, expected = Runtime(), CLASSIFY.rows(9), CLASSIFY.model("bert")
+    module, optimizer = prepared(runtime, model := CLASSIFY.model("bert"))
+    training, held_out = (runtime.prepare(DataLoader(examples, 4, collate_fn=collate)) for _ in "12")
+    for batch in training:
+        assert sum(len(runtime.gather_rows(each["labels"])) for each in held_out) == 9
+        runtime.train_step(module, optimizer, batch, summed)
+        module(**batch)
+    oracle.train(expected, examples, 4, shuffle=False, loss_of=summed)
+    oracle.assert_same_weights(model, expected)
+
+
+@case(2)
 def a_signal_to_one_rank_reaches_every_loop():
     with pytest.raises(SystemExit, match="143"), Runtime().catch_signals() as signals:
         assert not signals.received()

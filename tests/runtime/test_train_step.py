@@ -1,5 +1,6 @@
 """`Runtime.train_step`, against the oracle."""
 
+import copy
 import math
 import signal
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import BatchEncoding
 
 from anychip import AnychipError, AnychipWarning, Runtime
 from support import oracle
@@ -152,12 +154,13 @@ def test_a_bad_call_names_its_cause(changes, message):
         runtime.train_step(**{"model": model, "optimizer": optimizer, "batch": collate(CLASSIFY.rows(4)), **changes})
 
 
-def run_with_checkpoints(signal_at=None):
+def run_with_checkpoints(own_generator, signal_at=None):
     """Two shuffled epochs with dropout, from the checkpoint if there is one."""
     torch.manual_seed(0)
     runtime = Runtime()
     model, optimizer = prepared(runtime, CLASSIFY.model("bert", 0.2), torch.optim.AdamW)
-    loader = runtime.prepare(DataLoader(CLASSIFY.rows(10), 4, shuffle=True, collate_fn=collate))
+    generator = torch.Generator().manual_seed(1) if own_generator else None
+    loader = runtime.prepare(DataLoader(CLASSIFY.rows(10), 4, shuffle=True, collate_fn=collate, generator=generator))
     step = runtime.load("run", model, optimizer, loader=loader, missing_ok=True).get("step", 0)
     with runtime.catch_signals() as signals:
         for _ in range(loader.next_epoch, 2):
@@ -173,12 +176,12 @@ def run_with_checkpoints(signal_at=None):
     return model
 
 
-@pytest.mark.parametrize("step", [1, 3, 4, 6])
-def test_a_loop_saves_on_sigterm_and_resumes_its_place_in_the_data(step):
-    uninterrupted = run_with_checkpoints()
+@pytest.mark.parametrize(("step", "own_generator"), [(1, False), (3, False), (6, False), (3, True), (4, True)])
+def test_a_loop_saves_on_sigterm_and_resumes_its_place_in_the_data(step, own_generator):
+    uninterrupted = run_with_checkpoints(own_generator)
     with pytest.raises(SystemExit, match="143"):
-        run_with_checkpoints(signal_at=step)
-    oracle.assert_same_weights(run_with_checkpoints(), uninterrupted, 0)
+        run_with_checkpoints(own_generator, signal_at=step)
+    oracle.assert_same_weights(run_with_checkpoints(own_generator), uninterrupted, 0)
 
 
 class HasAContext(Right):
@@ -225,7 +228,87 @@ def test_a_skipped_step_leaves_the_buffers_as_they_were(style):
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     with pytest.warns(AnychipWarning, match="not finite"):
         step(torch.full((4, 2), math.nan))
+    before["1.num_batches_tracked"] += style == "bare"  # There, only what is not finite is put back.
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*not finite")
+def test_a_skipped_step_keeps_loaded_buffers_and_another_models_graph():
+    runtime = Runtime()
+    generator, _ = prepared(runtime, nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+    critic, optimizer = prepared(runtime, nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)))
+    critic.eval()[0].running_mean.fill_(5)
+    made = generator(torch.randn(4, 2))
+    runtime.backward(critic(made.detach()).mean() * math.nan)
+    runtime.step(optimizer)
+    runtime.backward(critic(made).mean())
+    assert critic[0].running_mean.tolist() == [5, 5]
+    assert generator[0].weight.grad.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*not finite")
+def test_a_skipped_step_restores_every_model_that_the_loss_calls():
+    runtime = Runtime()
+    head, (body, optimizer) = runtime.prepare(nn.BatchNorm1d(2)), prepared(runtime, nn.Linear(2, 2))
+    runtime.train_step(body, optimizer, torch.full((4, 2), math.nan), lambda body, inputs: head(body(inputs)).mean())
+    assert head.running_mean.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [torch.eye(2).to_sparse(), torch.ones(2).to(torch.float8_e4m3fn), torch.tensor([math.nan]), torch.zeros(2)],
+)
+def test_any_kind_of_buffer_may_be_trained_with_and_saved(buffer):
+    runtime, model = Runtime(), nn.Sequential(nn.Linear(2, 2), nn.LazyBatchNorm1d(affine=False))
+    model.register_buffer("table", buffer)
+    model, optimizer = prepared(runtime, model)
+    with runtime.autocast():
+        runtime.backward(model(torch.randn(4, 2)).square().mean())
+    assert runtime.step(optimizer).isfinite()
+    if buffer.dtype is torch.float32 and not buffer.is_sparse:
+        buffer.log_()
+        runtime.save("saved", model)
+
+
+def squared_error(model, batch, reduction="mean"):
+    return functional.mse_loss(model(batch["views"][0] - batch["views"][1]), batch["target"], reduction=reduction)
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [partial(squared_error, reduction=reduction) for reduction in ("sum", "mean")],
+        [
+            torch.enable_grad()(each)
+            for each in (squared_error, lambda model, batch: squared_error(model, batch, "sum"))
+        ],
+        [lambda model, batch: model(batch.views[0]).mean()],
+    ],
+    ids=["partials", "decorated", "attributes"],
+)
+def test_each_loss_function_has_its_own_weighting_and_no_earlier_gradient(losses):
+    batch = BatchEncoding({"views": [torch.randn(6, 3), torch.randn(6, 3)], "target": torch.randn(6, 1)})
+    runtime, model = Runtime(), nn.Linear(3, 1)
+    expected = copy.deepcopy(model)
+    model, optimizer = prepared(runtime, model)
+    for function in losses:
+        squared_error(model, batch).backward()
+        runtime.train_step(model, optimizer, batch, function, micro_batch_size=4)
+        expected.zero_grad()
+        function(expected, batch).backward()
+        torch.optim.SGD(expected.parameters(), oracle.LEARNING_RATE).step()
+    oracle.assert_same_weights(model, expected)
+
+
+def test_pixels_are_not_taken_for_labels():
+    def loss_of(model, batch):
+        return functional.cross_entropy(model(batch[0] / 255), batch[1], torch.tensor([1.0, 5.0, 0.5]))
+
+    batch = (torch.randint(154, 158, (8, 4), dtype=torch.uint8), torch.tensor([0, 0, 0, 1, 1, 2, 2, 1]))
+    runtime, model = Runtime(), nn.Linear(4, 3)
+    expected = loss_of(model, batch).item()
+    result = runtime.train_step(*prepared(runtime, model), batch, loss_of, micro_batch_size=3)
+    assert result.loss.item() == pytest.approx(expected)
 
 
 def test_buffers_that_are_not_finite_are_never_saved():

@@ -135,6 +135,8 @@ class IndexedSteps(StepSource):
             self._require_same_data()
             # A sampler may draw from a generator that has drifted apart between the ranks.
             order = group.broadcast_object(list(order))
+        elif isinstance(order, RandomSampler):
+            order = list(order)  # It draws again when it ends, at a moment that a resume would not repeat.
         if self._rebatches:
             for step in self.layout.steps(islice(order, skip, None)):
                 yield self.layout.micro_batches(step, group.rank), len(step)

@@ -169,6 +169,8 @@ class PreparedLoader(DataLoader[Batch]):
             self.resume(Position(self.next_epoch), None)
         self.next_epoch += 1
         cursor, group, uneven = self.cursor, self._groups.data, False
+        # An evaluation may run between fetching another loader's batch and its step.
+        outer = replace(self._current) if self._current.collated else None
         try:
             for step in map(self.synchronized, cursor.open_epoch(read_ahead=False)):
                 uneven = uneven or step.size % group.size != 0
@@ -176,7 +178,7 @@ class PreparedLoader(DataLoader[Batch]):
                 yield self._hand_out(step)
             cursor.end_epoch()
         finally:
-            vars(self._current).update(vars(CurrentBatch(is_stale=uneven)))
+            vars(self._current).update(vars(outer or CurrentBatch(is_stale=uneven)))
 
     def _hand_out(self, step: Step) -> Batch:
         group = self._groups.data

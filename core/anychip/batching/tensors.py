@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -85,19 +85,27 @@ def is_table(batch: Batch, size: int) -> bool:
         if isinstance(column, Mapping):
             return all(map(runs_along, column.values()))
         if isinstance(column, list | tuple):
-            return (isinstance(column, list) and len(column) == size) or not list(first_dimensions(column))
+            one_each = isinstance(column, list) and len(column) == size
+            return one_each or _is_columns(column, size) or not list(first_dimensions(column))
         return set(first_dimensions(column)) <= {size}
 
     return isinstance(batch, Mapping) and example_count(batch) == size and runs_along(batch)
+
+
+def _is_columns(items: Sequence[object], size: int) -> bool:
+    """Whether each item is a tensor that runs along the examples, as with two views of each image."""
+    return all(isinstance(item, torch.Tensor) and item.shape[:1] == (size,) for item in items)
 
 
 def take_examples(batch: Columns, chosen: list[int]) -> Columns:
     """Select some of a batch's examples. A column that does not run along them is kept as it is."""
     size = example_count(batch)
 
-    def take(value: object) -> object:
+    def take(value: Batch) -> Batch:
         if isinstance(value, torch.Tensor | np.ndarray) and value.ndim and len(value) == size:
             return value[chosen]
+        if isinstance(value, list | tuple) and _is_columns(value, size):
+            return map_tensors(take, value)
         if isinstance(value, list) and len(value) == size:
             return [value[index] for index in chosen]
         return {name: take(inner) for name, inner in value.items()} if isinstance(value, Mapping) else value

@@ -24,6 +24,8 @@ class Objective:
     #: Whether gradients are computed. In evaluation only the loss is.
     training: bool = True
     optimizer: torch.optim.Optimizer | None = None
+    #: Other models that the loss may call and the optimizer may train.
+    other_models: Sequence[nn.Module] = ()
     label_names: Sequence[str] = ()
     label_rules: LabelRules = LabelRules()
     collate: Collate | None = None

@@ -13,7 +13,7 @@ from anychip.attributes import replaced
 from anychip.contracts import Backend, DataParallel, DataParallelOptions, ModelParallel
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
-from anychip.layout.running_statistics import running_buffers
+from anychip.layout.running_statistics import holds_plain_numbers, running_buffers
 from anychip.plan import Plan
 
 StateDict = dict[str, torch.Tensor]
@@ -45,9 +45,8 @@ class PlacedModel:
         self._wrapped: set[torch.Tensor] = set()
         self._use = _WrapperUse()
         self._is_running = False
-        # Some buffers hold infinity by design, such as a mask or the minimum of nothing yet.
-        buffers = self._running_buffers().items()
-        self._finite_buffers = {name for name, each in buffers if not each.is_meta and each.cpu().isfinite().all()}
+        # A buffer may hold NaN by design, as a placeholder.
+        self._placeholders = {name for name, each in self._running_buffers().items() if each.cpu().isnan().any()}
 
     @property
     def has_half_precision_weights(self) -> bool:
@@ -106,18 +105,19 @@ class PlacedModel:
 
     @torch.no_grad()
     def non_finite_tensors(self) -> list[str]:
-        """The names of the trained weights and running statistics that hold NaN or infinity on this rank."""
+        """The names of the trained weights that are not finite on this rank, and of buffers that have become NaN."""
         self.sharding.release(self.model)
         local = {name: self.sharding.local(p) for name, p in self.model.named_parameters() if p.requires_grad}
-        local |= {name: each for name, each in self._running_buffers().items() if name in self._finite_buffers}
         held = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in local.items() if t.numel()}
         extremes = [torch.stack(tensor.aminmax()) for tensor in held.values()]
+        buffers = {name: each for name, each in self._running_buffers().items() if name not in self._placeholders}
         self.backend.end_step()
-        return [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
+        spoilt = [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
+        return spoilt + [name for name, buffer in buffers.items() if buffer.cpu().isnan().any()]
 
     def _running_buffers(self) -> StateDict:
         buffers = {name: getattr(*place) for name, place in running_buffers(self.model).items()}
-        return {name: buffer for name, buffer in buffers.items() if buffer.is_floating_point()}
+        return {name: buffer for name, buffer in buffers.items() if holds_plain_numbers(buffer)}
 
     def full_state_dict(self, keep: bool) -> StateDict:
         """The state of the unsharded model, on the host. All ranks call this, and those that `keep` get it."""

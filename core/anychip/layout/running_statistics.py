@@ -15,20 +15,37 @@ def running_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
-class RunningStatistics:
-    def __init__(self, model: nn.Module) -> None:
-        self._places = list(running_buffers(model).values())
-        self._saved: list[tuple[nn.Module, str, torch.Tensor]] = []
+def holds_plain_numbers(buffer: torch.Tensor | None) -> bool:
+    """False for a buffer that is sparse, in fp8, or not yet made."""
+    if buffer is None or nn.parameter.is_lazy(buffer) or buffer.is_meta or buffer.layout is not torch.strided:
+        return False
+    return buffer.element_size() > 1 or not buffer.is_floating_point()
 
-    def remember(self) -> None:
-        buffers = ((module, name, getattr(module, name, None)) for module, name in self._places)
-        self._saved = [(module, name, each.detach().clone()) for module, name, each in buffers if each is not None]
+
+class RunningStatistics:
+    def __init__(self, *models: nn.Module) -> None:
+        self._places = [place for model in models for place in running_buffers(model).values()]
+        self._saved: list[tuple[nn.Module, str, torch.Tensor]] = []
+        self._is_current = True
+
+    def remember(self, *, is_current: bool = True) -> None:
+        """Unless the step begins now, the buffers may yet be changed on purpose, and only NaN will be undone."""
+        places = [(module, name) for module, name in self._places if holds_plain_numbers(getattr(module, name, None))]
+        self._saved = [(module, name, module.get_buffer(name).detach().clone()) for module, name in places]
+        self._is_current = is_current
 
     @torch.no_grad()
     def restore(self, unless: torch.Tensor | None = None) -> None:
         """Put back what was remembered. `unless` is a flag on a lazy device, which then decides by itself."""
         for module, name, saved in self._saved:
-            if (buffer := getattr(module, name)) is not None and buffer.shape == saved.shape:
-                buffer.copy_(saved if unless is None else torch.where(unless, buffer, saved))
-            elif unless is None:
-                setattr(module, name, saved.clone())
+            buffer = getattr(module, name, None)
+            if buffer is None or buffer.shape != saved.shape:
+                if unless is None and name in module._buffers:
+                    setattr(module, name, saved.clone())
+                continue
+            restored = saved if self._is_current else torch.where(buffer.isfinite(), buffer, saved)
+            # Autograd must not see the change, since another model's backward pass may still need the buffer.
+            if unless is None:
+                buffer.data.copy_(restored)
+            else:
+                setattr(module, name, torch.where(unless, buffer, restored))

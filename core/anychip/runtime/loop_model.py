@@ -31,7 +31,7 @@ class LoopModel:
         self._awaits_verification = verifier.is_wanted and any(w.requires_grad for w in placed.model.parameters())
         if self._awaits_verification:
             self._note_first_call()
-        self.statistics.remember()
+        self.statistics.remember(is_current=False)
 
     def _enter_backend_in_forward(self) -> ExitStack:
         """Put forward passes in the backend's context, if it has one, even outside `autocast()`."""
@@ -77,5 +77,5 @@ class LoopModel:
     def end_step(self) -> None:
         """Remember them now in a loop that does not call `autocast()`, and so never begins a step."""
         if not self._step_has_begun:
-            self.statistics.remember()
+            self.statistics.remember(is_current=False)
         self._step_has_begun = False

@@ -1,8 +1,11 @@
 """Presents a hand-written loop's batch and loss function to the engine."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections import UserDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from types import CellType
 
 import torch
 from torch import nn
@@ -20,8 +23,6 @@ LossFunction = Callable[[nn.Module, Batch], torch.Tensor]
 
 @dataclass(kw_only=True)
 class LoopObjective(Objective):
-    #: The loop's other models, which the loss function may call.
-    other_models: Sequence[nn.Module]
     #: The loss function of the step in hand, and its batch as the loop gave it.
     function: LossFunction | None = None
     given: Batch = None
@@ -29,13 +30,17 @@ class LoopObjective(Objective):
     def loss(self, model: nn.Module, batch: Columns, device: torch.device) -> torch.Tensor:
         if self.function is None:
             return super().loss(model, batch, device)
-        values = iter(batch.values())
-        nested = batch if isinstance(self.given, Mapping) else _map_columns(lambda _: next(values), self.given)
-        loss = self.function(model, nested)
+        loss = self.function(model, self._shaped_as_given(batch))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise SettingError(f"The loss function returned {found}. Return one number as a tensor, such as a mean.")
         return loss
+
+    def _shaped_as_given(self, columns: Columns) -> Batch:
+        if isinstance(self.given, UserDict):  # Such as a BatchEncoding, whose columns may be read as attributes.
+            return type(self.given)(columns)
+        values = iter(columns.values())
+        return columns if isinstance(self.given, Mapping) else _map_columns(lambda _: next(values), self.given)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -44,6 +49,32 @@ class LoopObjective(Objective):
                 undo.enter_context(repeatable(model))
                 undo.enter_context(gradients_set_aside(model.parameters()))
             yield
+
+
+def identity_of(function: LossFunction | None) -> Hashable:
+    """What tells one loss function from another. A lambda or a partial that each step makes anew stays the same."""
+    if function is not None and not callable(function):
+        raise SettingError(f"The loss function is a {type(function).__name__}. Give a function of a model and a batch.")
+    return _identity(function, depth=3)
+
+
+def _identity(function: object, depth: int) -> Hashable:
+    """Its code, its options such as `reduction`, and the identities of the functions that it was made from."""
+    if isinstance(function, partial):
+        held = [function.func, *function.args, *function.keywords.values()]
+        options = [each for each in held if isinstance(each, str | bool)]
+    else:
+        held = [_contents(cell) for cell in getattr(function, "__closure__", None) or ()]
+        options = [str(getattr(function, "reduction", None))]
+    inner = [_identity(each, depth - 1) for each in held if callable(each) and depth]
+    code: object = getattr(function, "__code__", type(function))
+    return (code, *options, *inner)
+
+
+def _contents(cell: CellType) -> object:
+    with suppress(ValueError):  # Its variable has no value yet.
+        return cell.cell_contents
+    return None
 
 
 def as_micro_batch(batch: Batch, current: CurrentBatch) -> MicroBatch:
@@ -72,6 +103,10 @@ def guess_label_names(batch: Columns) -> list[str]:
     if "labels" in batch or "shift_labels" in batch:
         return []
     integers = class_labels(batch, [name for name in batch if not str(name).endswith(("input_ids", "_mask"))])
+    # Bytes are pixels, among which 156 would equal -100.
+    integers = {
+        name: values for name, values in integers.items() if values.dtype is not torch.uint8 or values.ndim == 1
+    }
     return [name for name, values in integers.items() if values.eq(IGNORED).any()][-1:] or list(integers)[-1:]
 
 

@@ -46,6 +46,7 @@ class LoopStep:
         max_nonfinite_steps: int,
     ) -> None:
         self._engine, self._model, self._most_failures = engine, model, max_nonfinite_steps
+        self._optimizer = optimizer.optimizer
         self._objective = LoopObjective(
             placed=model.placed,
             optimizer=optimizer.optimizer,
@@ -81,6 +82,9 @@ class LoopStep:
             )
         own = [] if current.is_filler or not full.size else full.split(micro_batch_size)
         objective.function, objective.given = function, batch
+        # Passes from before the step, such as another model's step or an evaluation, must not count towards it.
+        objective.placed.take_averaged()
+        self._optimizer.zero_grad()
         with explaining_out_of_memory(objective.placed.backend), self._model.in_the_engine():
             if step.module is None:
                 self._set_up(full, own, accumulates=micro_batch_size is not None)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -33,7 +33,7 @@ from anychip.plan import Plan
 from anychip.randomness import set_rng_state
 from anychip.runtime.engine import Engine, active_engine, start_engine
 from anychip.runtime.loop_model import LoopModel
-from anychip.runtime.loop_objective import LossFunction
+from anychip.runtime.loop_objective import LossFunction, identity_of
 from anychip.runtime.loop_step import LoopStep, StepResult
 from anychip.runtime.step.signals import StopSignals
 
@@ -170,7 +170,7 @@ class Runtime:
                 raise SettingError(f"{name} is {size!r}. Give a whole number, 1 or more.")
         known, placed_optimizer = self._model(model), self._optimizer(optimizer)
         others = [each for each in self._loop_models() if each is not known]
-        key = (known, optimizer, _identity_of(loss_function), auto_find_batch_size, max_nonfinite_steps)
+        key = (known, optimizer, identity_of(loss_function), auto_find_batch_size, max_nonfinite_steps)
         if key not in self._steps:
             self._steps[key] = LoopStep(
                 self._engine,
@@ -316,7 +316,7 @@ class Runtime:
             set_rng_state(generators, self.backend)
         if model in self._models:
             self._models[model].examples_that_fit.update(manifest.get("rows_that_fit", {}))
-            self._models[model].statistics.remember()
+            self._models[model].statistics.remember(is_current=False)
         if loader is not None and not {"extra", "position"} <= manifest.keys():
             warn(f"{opened.folder} was saved without loader=, so the data is read from its start.")
         elif loader is not None:
@@ -337,14 +337,6 @@ class Runtime:
 
     def __repr__(self) -> str:
         return f"<Runtime {self.backend.name!r} on {self.device} in {self.precision}>"
-
-
-def _identity_of(function: LossFunction | None) -> Hashable:
-    """What tells one loss function from another. A lambda or a partial that each step makes anew stays the same."""
-    if function is not None and not callable(function):
-        raise SettingError(f"The loss function is a {type(function).__name__}. Give a function of a model and a batch.")
-    inner: object = getattr(function, "func", function)
-    return cast(Hashable, getattr(inner, "__code__", type(inner)))
 
 
 def runtime_for(explicit: Choices) -> Runtime:

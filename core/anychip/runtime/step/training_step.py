@@ -75,7 +75,7 @@ class TrainingStep:
     def __post_init__(self) -> None:
         self._placed = placed = self.objective.placed
         self._weigher = Weigher(self.objective, self.findings, self.plan)
-        self._statistics = RunningStatistics(placed.model)
+        self._statistics = RunningStatistics(placed.model, *self.objective.other_models)
         self._model_weights = list(placed.model.parameters())
         self._padding = Padding()
         self._accumulates = False
