@@ -20,6 +20,7 @@ _SIZES = {
     r"head_dim|d_kv|d_head|v_head_dim|.*_lora_rank|num_conv_pos_embeddings|index_head_dim|.*state_size": 16,
     r"qk_(rope|nope)_head_dim|rotary_dim|num_queries": 8,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
+    r"mm_tokens_per_image": 4,
     r"num_experts_per_tok|moe_topk|moe_k|index_n_heads": 2,
     r"n_group|topk_group|first_k_dense_replace": 1,
     r"(src_|tgt_|decoder_)?vocab_size(_per_layer_input)?": VOCABULARY,
@@ -30,7 +31,7 @@ _SIZES = {
     r"image_token_(id|index)": IMAGE_TOKEN,
 }
 _LISTS = {"depths": 1, "hidden_sizes": 16, "conv_dim": 16, "tdnn_dim": 16}
-_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+_FIXED = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1, "use_cache": False}
 
 
 def _shrunk(config):
@@ -38,10 +39,12 @@ def _shrunk(config):
     changes = {}
     for name, value in config.to_dict().items():
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
-        if isinstance(inner := getattr(config, name, None), transformers.PretrainedConfig):
+        if isinstance(inner := vars(config).get(name), transformers.PretrainedConfig):
             changes[name] = _rebuilt(inner).to_dict()
-        elif name in _TOKENS:
-            changes[name] = _TOKENS[name]
+        elif name in _FIXED:
+            changes[name] = _FIXED[name]
+        elif name == "head_dim" and hasattr(config, "qk_rope_head_dim"):
+            continue  # It is derived from that.
         elif size and type(value) is int and (value > size or "token_i" in name):
             changes[name] = size
         elif name in _LISTS and isinstance(value, list | tuple) and all(type(each) is int for each in value):
@@ -78,7 +81,7 @@ def _tokens(*shape):
 
 def _text(length, *choices):
     ids = _tokens(*choices, length)
-    ids[..., -1] = _TOKENS["eos_token_id"]
+    ids[..., -1] = _FIXED["eos_token_id"]
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 

@@ -15,7 +15,9 @@ def own_loss(model, batch):
     return model(**batch)["loss"]
 
 
-def train(model, rows, step_rows, epochs=1, shuffle=True, loss_of=own_loss, max_norm=None, optimizer=None, collate=collate):
+def train(
+    model, rows, step_rows, epochs=1, shuffle=True, loss_of=own_loss, max_norm=None, optimizer=None, collate=collate
+):
     """Returns each step's loss."""
     optimizer = optimizer or torch.optim.SGD(model.parameters(), LEARNING_RATE)
     losses = []

@@ -49,7 +49,9 @@ def _by_anychip(model, examples, settings):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         steps = len(examples) // STEP
-        args = extended(output_dir=folder, learning_rate=_RATE, max_steps=steps, remove_unused_columns=False, **settings)
+        args = extended(
+            output_dir=folder, learning_rate=_RATE, max_steps=steps, remove_unused_columns=False, **settings
+        )
         trainer = build(copy.deepcopy(model), args, Stream(examples), data_collator=architectures.collate)
         trainer.train()
     ours = [str(each.message) for each in caught if issubclass(each.category, anychip.AnychipWarning)]

@@ -257,31 +257,6 @@ def test_a_loss_that_logs_does_not_log_the_trial():
     assert len(logged(trainer, "own")) == 2
 
 
-def test_padding_without_a_mask_is_reported():
-    rows = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in CLASSIFY.rows(8, longest=70)]
-    with pytest.warns(UserWarning, match="or its padding"):
-        build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), rows).train()
-
-
-@pytest.mark.parametrize(
-    ("side", "width", "matters"), [("left", None, True), ("left", 80, False), ("right", None, False)]
-)
-def test_padding_that_changes_with_the_pieces_is_reported_if_it_matters(side, width, matters):
-    def padding(rows):
-        longest, batch = width or max(len(row["input_ids"]) for row in rows), collate(rows)
-        ids = [torch.tensor(row["input_ids"]) for row in rows]
-        sides = [(longest - len(each), 0)[:: 1 if side == "left" else -1] for each in ids]
-        batch["input_ids"] = torch.stack(list(map(torch.nn.functional.pad, ids, sides)))
-        return {**batch, "attention_mask": batch["input_ids"].ne(0).long()}
-
-    rows = CLASSIFY.rows(8, longest=70)
-    trainer = build(CLASSIFY.model("gpt2"), plain(gradient_accumulation_steps=2), rows, data_collator=padding)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train()
-    assert any("or its padding" in str(warning.message) for warning in caught) == matters
-
-
 def test_trying_the_loss_changes_neither_dropout_nor_its_draws():
     rows = CLASSIFY.rows(16)
     trainers = []

@@ -1,12 +1,12 @@
 """Finds by experiment whether padding leaves a loss as it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from anychip.batching.padding import Padding
-from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, take_examples, tensors_in, to_device
+from anychip.batching.tensors import Batch, Columns, example_count, tensors_in, to_device
 from anychip.checks.objective import Objective
 from anychip.checks.probe import PassFailed, Probe, decide
 from anychip.checks.samples import samples
@@ -70,47 +70,3 @@ def _measure_padded(probe: Probe, batch: Columns, padding: Padding) -> torch.Ten
         return probe.measure(padded.batch) if has_loss else probe.run(first_output, padded.batch)
     except PassFailed:
         return None
-
-
-def reads_padding(probe: Probe, padded: Columns, alone: Columns) -> bool:
-    try:
-        found, expected = probe.measure(padded), probe.measure(alone)
-    except PassFailed:
-        return False
-    return probe.is_finite(found, expected) and not probe.agree(found, expected)
-
-
-def example_that_the_layout_pads(placed: PlacedModel, batches: Sequence[Batch]) -> tuple[Columns, Columns] | None:
-    """An example with and without its padding, unless all ranks' batches have one width. All ranks call this."""
-    texts = [batch for batch in batches if _is_text(batch)]
-    examples = (_shortest_example(batch, wanted_padding(placed)) for batch in texts)
-    own = ({batch["input_ids"].shape[1] for batch in texts}, next(filter(None, examples), None))
-    everyone = placed.mesh.data.all_gather_object(own)
-    widths = {width for theirs, _ in everyone for width in theirs}
-    return next((example for _, example in everyone if example and len(widths) > 1), None)
-
-
-def _shortest_example(batch: Columns, padding: Padding) -> tuple[Columns, Columns] | None:
-    """The shortest example as its collator padded it, on whichever side, and as it would be alone."""
-    real = _real_tokens(batch, padding)
-    shortest = int(real.sum(1).argmin())
-    places = real[shortest].nonzero()[:, 0].tolist()
-    if not places or places[-1] - places[0] + 1 == real.shape[1]:
-        return None
-    example = take_examples(batch, [shortest])
-    along = example.keys() & set(padding.sequences({**batch, "attention_mask": real})[0])
-    return example, {**example, **{name: example[name][:, places[0] : places[-1] + 1] for name in along}}
-
-
-def _is_text(batch: Batch) -> bool:
-    return isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), torch.Tensor) and ids.ndim == 2
-
-
-def _real_tokens(batch: Columns, padding: Padding) -> torch.Tensor:
-    along = {name: value for name, value in batch.items() if getattr(value, "shape", None) == batch["input_ids"].shape}
-    if "attention_mask" in along:
-        return torch.ne(along["attention_mask"], 0)
-    # The token that pads may also begin an example, or end each, or have a label.
-    real = torch.ne(along["input_ids"], padding.token) | (along["labels"] != IGNORED if "labels" in along else False)
-    real = real.flip(1).cumsum(1).flip(1) > 0
-    return real if real[:, -1].any() else torch.ones_like(real)

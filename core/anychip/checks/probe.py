@@ -27,6 +27,8 @@ HOST = torch.device("cpu")
 #: The relative error in fp32 is below 1e-5 when two passes compute the same, and above 1e-4 when they do not.
 _TOLERANCE = 5e-5
 _HALF_PRECISION_TOLERANCE = 5e-2
+#: One weight's gradient may be off by this many tolerances of its own norm, plus this share of one of the full norm.
+_OF_ITS_OWN, _OF_THE_FULL = 10, 0.02
 _SKETCH_SIZE = 2048
 
 
@@ -52,6 +54,7 @@ class Probe:
         self.drew_noise = False
         #: Set to run in evaluation mode, which silences most such noise.
         self.in_evaluation_mode = False
+        self._sketch_sizes = [1]
 
     @contextmanager
     def undisturbed(self, *, mixed: bool = False) -> Iterator[None]:
@@ -98,7 +101,9 @@ class Probe:
         loss.backward()
         trained = (weight for weight in self.model.parameters() if weight.requires_grad)
         gradients = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained)
-        return torch.cat([sketch(local(gradient).to_dense(), _SKETCH_SIZE) for gradient in gradients]).double()
+        sketches = [sketch(local(gradient).to_dense(), _SKETCH_SIZE) for gradient in gradients]
+        self._sketch_sizes = [len(each) for each in sketches]
+        return torch.cat(sketches).double()
 
     def norm(self, result: torch.Tensor) -> float:
         """The norm over all ranks, each of which may hold another shard of the result."""
@@ -114,6 +119,15 @@ class Probe:
 
     def agree(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
         return self.error(found, expected) <= self.tolerance
+
+    def agree_in_each_weight(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        """Compare two measurements weight by weight too, since a small term of the loss may reach only a few."""
+        if not self.agree(found, expected):
+            return False
+        parts = [part for each in (found - expected, expected) for part in each.reshape(-1).split(self._sketch_sizes)]
+        squares = self.world.sum_numbers([float(part.square().sum()) for part in parts])
+        differences, norms = torch.tensor(squares, dtype=torch.float64).sqrt().view(2, -1)
+        return bool((differences <= self.tolerance * (_OF_ITS_OWN * norms + _OF_THE_FULL * norms.norm())).all())
 
 
 def decide(objective: Objective, check: Callable[[Probe], T], passed: Callable[[T], bool | None]) -> T:
@@ -141,12 +155,14 @@ def _probes(objective: Objective) -> Iterator[Probe]:
 
 @contextmanager
 def repeatable(model: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and afterwards restore it together with the modes and the buffers."""
+    """Turn dropout off, and afterwards restore it together with the modes, the buffers and the plain numbers."""
     with ExitStack() as undo:
         for module in model.modules():
+            # Rotary embeddings that grow with the widest batch so far keep that width in a plain attribute.
+            numbers = {name: value for name, value in vars(module).items() if isinstance(value, int | torch.Tensor)}
+            undo.callback(vars(module).update, numbers)
             rates = [name for name, value in vars(module).items() if _is_dropout_rate(module, name, value)]
             undo.enter_context(replaced(module, **dict.fromkeys(rates, 0.0)))
-            undo.callback(setattr, module, "training", module.training)
             # BigBird gives up its sparse attention for good when it meets a short example.
             if set_attention_type := getattr(module, "set_attention_type", None):
                 undo.callback(set_attention_type, module.attention_type)
@@ -160,10 +176,8 @@ def _is_dropout_rate(module: nn.Module, name: str, value: object) -> bool:
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: torch.Tensor, saved: torch.Tensor) -> None:
-    # A buffer that was replaced is a cache, which its module knows best, unless it is saved with the model.
-    if getattr(module, name) is buffer or name not in module._non_persistent_buffers_set:
-        buffer.detach().copy_(saved)
-        setattr(module, name, buffer)
+    buffer.detach().copy_(saved)
+    setattr(module, name, buffer)
 
 
 @contextmanager

@@ -1,14 +1,16 @@
 """Makes from a real batch a small one, whose two halves tell the possible weightings apart."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from anychip.batching.regrouped import REMEMBERED_EXAMPLES, remembered_examples
 from anychip.batching.steps import Collate
 from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, take_examples
+from anychip.batching.widths import Filling, widest, widths_of
+from anychip.checks.weighting import Weighting
 from anychip.contracts import Groups
 from anychip.randomness import restoring_rng
 
@@ -22,6 +24,23 @@ class Sample:
     halves: tuple[Columns, Columns]
     #: The halves are one example with different labels, which tells nothing of how examples affect each other.
     is_one_example: bool = False
+    #: The collator made each part, and only it knows which rows belong together.
+    is_collated: bool = False
+
+    def counts(self, weighting: Weighting) -> list[float]:
+        return [weighting.count(half, example_count(half)) for half in self.halves]
+
+    def split_after_one(self) -> "Sample | None":
+        """The same examples with only the first in the first half, unless that is how they are split already."""
+        if self.is_collated or example_count(self.halves[0]) == 1:
+            return None
+        rest = list(range(1, example_count(self.full)))
+        return Sample(self.full, (take_examples(self.full, [0]), take_examples(self.full, rest)))
+
+    def __str__(self) -> str:
+        ids = self.full.get("input_ids")
+        tokens = f" of up to {ids.shape[-1]} tokens" if isinstance(ids, torch.Tensor) else ""
+        return f"{REMEMBERED_EXAMPLES if self.is_collated else example_count(self.full)} examples{tokens}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +62,7 @@ def collated_again(batches: Sequence[Batch], collate: Collate | None, groups: Gr
         return None
     examples = (examples * REMEMBERED_EXAMPLES)[:REMEMBERED_EXAMPLES]
     with restoring_rng():
-        sample = Sample(collate(examples), (collate(examples[:1]), collate(examples[1:])))
+        sample = Sample(collate(examples), (collate(examples[:1]), collate(examples[1:])), is_collated=True)
     return groups.world.broadcast_object(sample)
 
 
@@ -53,21 +72,48 @@ def pooled(batches: Sequence[Batch]) -> Batch | None:
     for batch in others:
         if not isinstance(pool, Mapping) or example_count(pool) >= _MOST_EXAMPLES:
             break
-        if pool.keys() == batch.keys() and all(_can_join(pool[name], batch[name]) for name in pool):
-            pool = {name: _join(name, pool[name], batch[name]) for name in pool}
+        pool = _joined(pool, batch) or pool
     return pool
 
 
-def _can_join(first: object, second: object) -> bool:
-    if not isinstance(first, torch.Tensor) or not isinstance(second, torch.Tensor):
-        return False
-    return first.ndim == second.ndim > 0 and first.shape[2:] == second.shape[2:]
+def _joined(first: Columns, second: Columns) -> Columns | None:
+    if first.keys() != second.keys():
+        return None
+    widths = widest(map(widths_of, (first, second)))
+    first, second = (Filling().widen(batch, widths) for batch in (first, second))
+    joined: dict[str, object] = {}
+    for name, ours in first.items():
+        theirs = second[name]
+        if isinstance(ours, torch.Tensor) and ours.ndim and ours.shape[1:] == theirs.shape[1:]:
+            joined[name] = torch.cat([ours, theirs])
+        elif isinstance(ours, list) and len(ours) == example_count(first):
+            joined[name] = [*ours, *theirs]
+        elif isinstance(ours, bool | str | None) and ours == theirs:
+            joined[name] = ours
+        else:
+            return None
+    return joined
 
 
-def _join(name: str, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    if first.shape[1:] == second.shape[1:]:
-        return torch.cat([first, second])
-    return pad_sequence([*first, *second], batch_first=True, padding_value=IGNORED if "labels" in name else 0)
+def telling_apart(batches: Sequence[Columns], weighting: Weighting, rival: Weighting) -> Iterator[Sample]:
+    """Samples of real examples from two batches, whose halves the two weightings would weight differently."""
+
+    def share(example: Columns) -> float:
+        ours, theirs = (each.count(example, example_count(example)) for each in (weighting, rival))
+        return theirs / (ours + theirs) if ours + theirs else 0.5
+
+    singles = [[take_examples(batch, [index]) for index in range(example_count(batch))] for batch in batches]
+    # The examples of a collator that pairs them have a loss only as a batch.
+    for low, high in [(min(singles[0], key=share), max(singles[1], key=share)), batches]:
+        if (both := _joined(low, high)) is None:
+            yield Sample(low, (low, high))  # It fits nothing, so the run warns.
+            continue
+        ours, theirs = list(range(example_count(low))), list(range(example_count(low), example_count(both)))
+        # An example with nothing to count may have no loss, unless it has company.
+        for halves in [(ours, theirs), (ours + theirs, ours + theirs * 2)][: 2 if len(ours) == 1 else 1]:
+            first, second = (take_examples(both, half) for half in halves)
+            if not math.isclose(share(first), share(second)):
+                yield Sample(take_examples(both, halves[0] + halves[1]), (first, second))
 
 
 def samples(batch: Batch, column: str | None = None, rules: LabelRules = LabelRules()) -> Iterator[Sample]:
@@ -91,7 +137,7 @@ def samples(batch: Batch, column: str | None = None, rules: LabelRules = LabelRu
 
 def _samples_of(batch: Columns, chosen: list[int], column: str | None, rules: LabelRules) -> Iterator[Sample]:
     few, middle = take_examples(batch, chosen), len(chosen) // 2
-    versions = [short, few] if (short := _shortened(few)) else [few]
+    versions = [_unevenly_masked(short), few] if (short := _shortened(few)) else [few]
     if column and _may_ignore_labels(batch, column, rules):
         versions = [_unevenly_labelled(version, column, batch[column], middle) for version in versions] + [few]
     elif column and few[column].ndim == 1 and rules.classes > 1:
@@ -125,6 +171,15 @@ def _shortened(batch: Columns) -> Columns | None:
     # Left padding ends where every example has a token.
     start = int(batch["attention_mask"].ne(0).all(0).int().argmax()) if "attention_mask" in along else 0
     return {**batch, **{name: batch[name][:, start : start + _MOST_TOKENS].contiguous() for name in along}}
+
+
+def _unevenly_masked(batch: Columns) -> Columns:
+    """Mask the end of the first example in a window that all fill, so that tokens count otherwise than examples."""
+    if not isinstance(mask := batch.get("attention_mask"), torch.Tensor) or mask.ndim != 2 or not mask.all():
+        return batch
+    mask = mask.clone()
+    mask[0, mask.shape[1] // 2 :] = 0
+    return {**batch, "attention_mask": mask}
 
 
 def _may_ignore_labels(batch: Columns, column: str, rules: LabelRules) -> bool:

@@ -8,6 +8,7 @@ from anychip.batching.cursor import Position
 from anychip.checkpoints.manifest import Manifest
 from anychip.checks.speedup_check import SpeedupVerdicts
 from anychip.checks.weighting import Weighting
+from anychip.checks.width_check import WidthVerdict
 from anychip.runtime.step.findings import Findings
 from anychip.runtime.step.skipped_steps import SkipCounts
 
@@ -42,5 +43,6 @@ class RunRecord(Findings):
         run = cls(**{known.name: manifest[known.name] for known in dataclasses.fields(cls) if known.name in manifest})
         run.position, run.tally = Position(**manifest["position"]), RunTotals(**manifest.get("tally", {}))
         run.weighting = manifest["weighting"] and Weighting.from_dict(manifest["weighting"])
+        run.widths = manifest.get("widths") and WidthVerdict.from_dict(manifest["widths"])
         run.speedups = manifest.get("speedups") and SpeedupVerdicts.from_dict(manifest["speedups"])
         return run

@@ -1,5 +1,8 @@
 """Runs any model's body on groups of examples of similar length, each trimmed to its longest."""
 
+import math
+from collections.abc import Iterator, Mapping
+
 import torch
 from transformers import PreTrainedModel
 from transformers.utils.generic import ModelOutput
@@ -16,6 +19,7 @@ class LengthGroups(BodySpeedup):
     def __init__(self, context: SpeedupContext, tokens_per_group: int) -> None:
         super().__init__(context.model)
         self._tokens_per_group = tokens_per_group
+        self._usual_widths = {body: min(_usual_widths(body.config.to_dict()), default=math.inf) for body in self.owners}
 
     def compute(
         self, body: PreTrainedModel, forward: Forward, inputs: dict[str, torch.Tensor], lengths: list[int], probe: bool
@@ -23,8 +27,7 @@ class LengthGroups(BodySpeedup):
         order = sorted(range(len(lengths)), key=lambda example: -lengths[example])
         spans = groups([lengths[example] for example in order], float, 0 if probe else self._tokens_per_group)
         batch_size, width = inputs["input_ids"].shape
-        stretched = any(width > (getattr(body.config, name, None) or width) for name in _USUAL_WIDTHS)
-        if stretched or (len(spans) == 1 and max(lengths) == width):
+        if width > self._usual_widths[body] or (len(spans) == 1 and max(lengths) == width):
             return forward(**inputs)
         members = [[order[place] for place in span] for span in spans]
         outputs = [forward(**{n: v[group, : lengths[group[0]]] for n, v in inputs.items()}) for group in members]
@@ -38,6 +41,15 @@ class LengthGroups(BodySpeedup):
             pooled = torch.cat([output["pooler_output"] for output in outputs])
             joined["pooler_output"] = pooled[torch.tensor(order).argsort().to(pooled.device)]
         return type(outputs[0])(**joined)
+
+
+def _usual_widths(settings: Mapping[str, object]) -> Iterator[int]:
+    """Search nested settings too: those of rotary embeddings, of each kind of layer, and of a text model."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _usual_widths(value)
+        elif name in _USUAL_WIDTHS and isinstance(value, int) and value > 0:
+            yield value
 
 
 def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:

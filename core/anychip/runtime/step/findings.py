@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from anychip.checks.speedup_check import SpeedupVerdicts
 from anychip.checks.weighting import Weighting
+from anychip.checks.width_check import WidthVerdict
 
 
 @dataclass
@@ -11,6 +12,8 @@ class Findings:
     """The fields are keys of a checkpoint's manifest."""
 
     weighting: Weighting | None = None
+    #: `None` beside a weighting in a checkpoint of release 0.1, whose run goes on without this check.
+    widths: WidthVerdict | None = None
     speedups: SpeedupVerdicts | None = None
     #: The most examples in a pass, for "training" and "evaluation", once more have run out of memory.
     rows_that_fit: dict[str, int] = field(default_factory=dict)
