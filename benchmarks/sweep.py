@@ -5,10 +5,11 @@ OMP_NUM_THREADS=1 PYTHONPATH=tests python benchmarks/sweep.py --every-head --onl
 """
 
 import argparse
-import multiprocessing
+import gc
 import os
 import re
 import resource
+import signal
 import sys
 import warnings
 from collections import Counter
@@ -17,17 +18,27 @@ import transformers
 
 from support import architectures, sweep
 
-SECONDS, BYTES = 60, 8 * 2**30
+CPU_SECONDS, BYTES = 5, 8 * 2**30
 VERDICTS = ("exact", "warned", "silent", "crashed")
 
 
-def in_a_child(case):
-    """A configuration that did not shrink may ask for any amount of memory or time."""
-    with multiprocessing.get_context("fork").Pool(1, resource.setrlimit, (resource.RLIMIT_DATA, (BYTES,) * 2)) as pool:
-        try:
-            return pool.apply_async(sweep.outcomes, case).get(SECONDS)
-        except multiprocessing.TimeoutError:
-            return f"it took over {SECONDS} s"
+class TooSlow(BaseException):
+    """Passes through the handlers that would take it for a crash."""
+
+
+def give_up(*_):
+    raise TooSlow
+
+
+def within_limits(case):
+    """A configuration that did not shrink may ask for any amount of time."""
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    try:
+        return sweep.outcomes(*case)
+    except TooSlow:
+        return f"it took over {CPU_SECONDS} s"
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def main():
@@ -38,12 +49,15 @@ def main():
     os.environ["HF_HUB_OFFLINE"] = "1"
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     warnings.simplefilter("ignore")
-    sweep.outcomes("CausalLM", "llama")  # The children inherit what this imports.
+    sweep.outcomes("CausalLM", "llama")  # The first case pays for the imports.
+    gc.freeze()
+    signal.signal(signal.SIGPROF, give_up)
+    resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     counts, trained, left_out = Counter(), set(), 0
     for head, name in sweep.cases(options.every_head):
         if not re.search(options.only, f"{head}/{name}"):
             continue
-        found = in_a_child((head, name))
+        found = within_limits((head, name))
         print(f"{head}/{name}: {found}", flush=True)
         if isinstance(found, str):
             left_out += 1

@@ -13,6 +13,7 @@ _MODULES = (
     "faults",
     "unusual",
     "speedups",
+    "exactness",
     "verification",
     "extensions",
     "xla",

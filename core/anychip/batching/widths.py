@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn import functional
 
+from anychip.attributes import replaced
 from anychip.batching.steps import Collate
 from anychip.batching.tensors import IGNORED, Batch, Columns, example_count
 from anychip.randomness import restoring_rng
@@ -89,9 +90,12 @@ class Filling:
         columns, forms = set(columns), list[Callable[[torch.Tensor], object]]([torch.clone, torch.Tensor.tolist])
         example = {name: values[0] for name, values in _tensors(batch).items() if len(values)}
         shorter = {name: values[..., :-1] if name in columns else values for name, values in example.items()}
+        # A collator that masks at random may have a generator of its own, on which a resume depends.
+        inner = getattr(collate, "data_collator", collate)
+        own = {"generator": inner.generator} if hasattr(inner, "generator") else {}
         for form in forms:
             try:
-                with restoring_rng(), warnings.catch_warnings():
+                with restoring_rng(), replaced(inner, **copy.deepcopy(own)), warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     pair = [{name: form(values) for name, values in each.items()} for each in (example, shorter)]
                     return self.seen_in(collate(pair), columns)

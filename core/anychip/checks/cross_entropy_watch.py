@@ -27,7 +27,7 @@ class CrossEntropyWatch(TorchFunctionMode):
         if func in (functional.cross_entropy, functional.nll_loss) and not args[1].is_floating_point():
             (scores, targets), weights, ignored = args, kwargs["weight"], kwargs["ignore_index"]
             # Question answering ignores the position past its last, which is no class.
-            is_label = ignored < scores.shape[min(1, scores.ndim - 1)]
+            is_label = targets.ndim > 1 or ignored != scores.shape[min(1, scores.ndim - 1)]
             if is_label and kwargs["reduction"] == "mean" and (weights is not None or ignored != IGNORED):
                 self._seen.append((targets.cpu(), () if weights is None else tuple(weights.tolist()), ignored))
             # A sample marks unlabelled places in the usual way, which this loss would take for a class.

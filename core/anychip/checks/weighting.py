@@ -62,6 +62,8 @@ class Weighting:
     #: The other weightings that no probe has ruled out, and the examples that the probes had.
     rivals: tuple["Weighting", ...] = ()
     evidence: str = "a few examples"
+    #: Of a rival, how far it has differed from the weighting in a step whose examples fitted both all the same.
+    tied_at: float = 0.0
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Weighting":

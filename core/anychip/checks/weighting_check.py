@@ -22,6 +22,8 @@ from anychip.errors import warn
 
 #: A loss that no weighting fits is taken for a sum if it is this close to one.
 _NEARLY_A_SUM = 0.05
+#: A rival that has tied is tried again once it differs this many times as much.
+_FURTHER, _ROUNDING = 3, 1e-9
 
 
 def probe_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting | None:
@@ -47,10 +49,12 @@ def confirmed(objective: Objective, own: Sequence[MicroBatch], weighting: Weight
         for number, rival in enumerate(weighting.rivals):
             shares = [(_share(each.rival_counts[number], each.count), each) for each in survey.summaries]
             shares = sorted((pair for pair in shares if not math.isnan(pair[0])), key=lambda pair: pair[0])
-            if shares and not math.isclose(shares[0][0], shares[-1][0]):
+            spread = shares[-1][0] - shares[0][0] if shares else 0
+            if spread > _FURTHER * rival.tied_at + _ROUNDING:
                 extremes = [survey.fetch(summary) for _, summary in (shares[0], shares[-1])]
                 tried = list(telling_apart(extremes, weighting, rival))
-                check = partial(_settled, tried=tried, weighting=weighting, rival=rival)
+                rivals = (replace(rival, tied_at=spread), *(each for each in weighting.rivals if each != rival))
+                check = partial(_settled, tried=tried, weighting=replace(weighting, rivals=rivals))
                 weighting = decide(objective, check, lambda found: found.exact)
                 break
         else:
@@ -151,16 +155,15 @@ def _adds_up(probe: Probe, sample: Sample, compared: _Comparison) -> bool:
     return again is not None and (not again.is_usable or again.error(summed) <= _NEARLY_A_SUM)
 
 
-def _settled(probe: Probe, tried: Sequence[Sample], weighting: Weighting, rival: Weighting) -> Weighting:
-    """Decide between a weighting and its rivals on real examples. `rival` is not one of them afterwards."""
-    others = [each for each in weighting.rivals if each != rival]
+def _settled(probe: Probe, tried: Sequence[Sample], weighting: Weighting) -> Weighting:
+    """Decide between a weighting and its rivals on real examples."""
     if not tried:  # The two differed only in the padding that they counted.
-        return replace(weighting, rivals=tuple(others))
+        return weighting
     for sample in tried:
         if (compared := _compared(probe, sample)) is None or not compared.is_usable:
             continue
-        if (best := next(filter(compared.fits, (weighting, rival, *others)), None)) is None:
+        if (best := next(filter(compared.fits, (weighting, *weighting.rivals)), None)) is None:
             return weighting.judged(False)
-        rivals = tuple(each for each in others if each != best and compared.leaves_open(each))
-        return replace(best, exact=True, rivals=rivals, evidence=f"{weighting.evidence}, then {sample}")
+        rivals = tuple(each for each in weighting.rivals if each != best and compared.leaves_open(each))
+        return replace(best, exact=True, rivals=rivals, tied_at=0.0, evidence=f"{weighting.evidence}, then {sample}")
     return weighting.judged(None)

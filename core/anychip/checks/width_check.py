@@ -27,7 +27,7 @@ class WidthVerdict:
 
     #: "ignored" holds for the spans alone. "unknown" is for a loss that could not be computed at two widths.
     width_is: Literal["ignored", "read", "unknown"] = "ignored"
-    #: For each dimension, the narrowest and the widest that an example was padded from, and the widest it was padded to.
+    #: For each dimension, the least and most that an example was padded from, and the most it was padded to.
     spans: dict[str, list[int]] = field(default_factory=dict)
     filling: Filling = field(default_factory=Filling)
 

@@ -96,7 +96,9 @@ class Weigher:
         weighting, survey = confirmed(self._objective, own, weighting)
         if (widths := self._findings.widths) and weighting.exact:
             widths = check_widths(self._objective, survey, widths)
-            weighting = weighting if widths.is_exact else weighting.judged(False)
+            weighting = (
+                weighting if widths.is_exact else weighting.judged(None if widths.width_is == "unknown" else False)
+            )
         if (weighting, widths) != (self._findings.weighting, self._findings.widths):
             self._adopt(weighting, widths)
         return weighting, survey
