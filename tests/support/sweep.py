@@ -13,8 +13,8 @@ from support.tasks import Stream
 from support.trainers import build, extended
 
 STEP = 6
-#: The first step is short and even, so that a probe of it alone learns little.
-LENGTHS = [12] * STEP + [30, 14, 9, 11, 22, 17] + [10, 13, 48, 20, 41, 27]
+#: The first step is short and even, so that its probe learns little. The last is uneven enough to be split by length.
+LENGTHS = [12] * STEP + [30, 14, 9, 11, 22, 17] + [8, 10, 56, 9, 41, 7]
 #: The error that counts as another result, as a share of the update.
 TOLERANCE = 1e-4
 MODES = {
