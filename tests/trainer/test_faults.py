@@ -90,7 +90,7 @@ def test_the_size_that_was_found_is_resumed(settings, most, seen):
     model = fits(CLASSIFY.model("bert"), lambda ids: passes.add(len(ids)) or len(ids) <= most)
     build(model, plain(**{**saving, **settings}), rows).train("out/checkpoint-1")
     oracle.assert_same_weights(model, whole.model)
-    assert passes == seen
+    assert passes - {1} == seen  # A probe of the width has one example.
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def _share(count: float, other: float) -> float:
     return count / (count + other) if count + other else math.nan
 
 
-class _Comparison:
+class _SampleResults:
     """The results of a sample and of its halves."""
 
     def __init__(self, probe: Probe, sample: Sample) -> None:
@@ -114,9 +114,9 @@ class _Comparison:
         return self.fits(choice) or not any(self._sample.counts(choice))
 
 
-def _compared(probe: Probe, sample: Sample) -> _Comparison | None:
+def _compared(probe: Probe, sample: Sample) -> _SampleResults | None:
     try:
-        return _Comparison(probe, sample)
+        return _SampleResults(probe, sample)
     except PassFailed:
         return None  # A fault that is not the sample's will show again, with its traceback, in the real step.
 
@@ -144,7 +144,7 @@ def _best_fitting(probe: Probe, tried: Iterable[Sample], choices: list[Weighting
     return likeliest
 
 
-def _adds_up(probe: Probe, sample: Sample, compared: _Comparison) -> bool:
+def _adds_up(probe: Probe, sample: Sample, compared: _SampleResults) -> bool:
     """Taking a loss for a sum scales the result, so a second split must agree: ln 4 = ln 2 + ln 2 is chance."""
     summed = Weighting("sum")
     if compared.error(summed) > _NEARLY_A_SUM:
