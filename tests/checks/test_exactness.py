@@ -175,6 +175,13 @@ def test_a_resume_before_or_after_a_later_check_ends_with_the_same_weights(make,
     assert resumed.plan["loss"] == whole.plan["loss"]
 
 
+def test_a_resumed_run_warns_again():
+    for checkpoint in (None, "out/checkpoint-1"):
+        trainer = trainer_of(*late_losses.two_label_columns(lambda n: n % 3 == 0), save_strategy="steps", save_steps=1)
+        with pytest.warns(UserWarning, match="depends on the whole batch"):
+            trainer.train(checkpoint)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_checking_again_adds_under_two_percent_to_the_passes_of_200_steps(seed):
     class Bag(torch.nn.Module):

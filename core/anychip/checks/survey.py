@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anychip.batching.steps import MicroBatch
-from anychip.batching.tensors import Batch
+from anychip.batching.tensors import Batch, example_count
 from anychip.batching.widths import Widths, widths_of
 from anychip.checks.weighting import Weighting, unlabelled
 from anychip.contracts import Collectives
@@ -37,7 +37,8 @@ class Survey:
                 has_labels=not unlabelled(each.batch, label_names),
                 count=weighting.count(each.batch, each.size),
                 rival_counts=[rival.count(each.batch, each.size) for rival in weighting.rivals],
-                widths=widths_of(each.batch),
+                # The examples of a flattened batch follow each other, without padding.
+                widths=widths_of(each.batch) if example_count(each.batch) >= each.size else {},
             )
             for index, each in enumerate(own)
         ]

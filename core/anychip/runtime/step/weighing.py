@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from anychip.batching.prepared_loader import first_of_any_rank
 from anychip.batching.steps import MicroBatch
-from anychip.batching.widths import widest
+from anychip.batching.widths import Widths, widest, widths_of
 from anychip.checks.objective import Objective
 from anychip.checks.survey import Survey
 from anychip.checks.weighting import Weighting, unlabelled
@@ -39,11 +39,14 @@ class Weigher:
 
     def set_up(self, own: Sequence[MicroBatch]) -> None:
         """Probe the loss if this step needs it. One that cannot be computed yet is probed again in the step."""
-        if self._findings.weighting is None and not self._is_one_batch(own):
-            found = probe_weighting(self._objective, [each.batch for each in self.labelled(own)])
-            if found is not None and found.exact is not None:
-                self._adopt(found, WidthVerdict())
-                self._checked(own, found)
+        if self._is_one_batch(own):
+            return
+        if (found := self._findings.weighting) is not None:
+            self._adopt(found, self._findings.widths)  # A resumed run warns again.
+        elif (found := self._probed(self.labelled(own))) is not None and found.exact is not None:
+            self._adopt(found, WidthVerdict())
+        if self._findings.weighting is not None:
+            self._checked(own, self._findings.weighting)
 
     def weigh(self, own: Sequence[MicroBatch]) -> list[MicroBatch]:
         """This rank's weighted micro-batches, or none if the step has no labels. All ranks call this.
@@ -63,9 +66,7 @@ class Weigher:
         weighted = [
             replace(own[s.index], weight=weighting.weight(s.count, total)) for s in counted if s.rank == group.rank
         ]
-        if (verdict := self._findings.widths) and verdict.widens:
-            widths = widest(each.widths for each in survey.summaries)
-            weighted = [replace(each, batch=verdict.filling.widen(each.batch, widths)) for each in weighted]
+        weighted = self._widened(weighted, widest(each.widths for each in survey.summaries))
         filler = weighted[0] if len(lengths) == group.size else first_of_any_rank(weighted, group)
         return weighted + ([replace(filler, weight=0.0)] if filler else []) * (max(lengths.values()) - len(weighted))
 
@@ -76,18 +77,25 @@ class Weigher:
             return [weighted]
         if self._group.size == 1:  # A step of one batch has not been surveyed.
             weighting, _ = self._checked(parts, weighting)
+        parts = self._widened(parts, widths_of(weighted.batch))  # They may have been collated again.
         counted = [(each, count) for each in parts if (count := weighting.count(each.batch, each.size))]
         total = sum(count for _, count in counted)
         return [replace(each, weight=weighted.weight * weighting.weight(count, total)) for each, count in counted]
+
+    def _widened(self, own: list[MicroBatch], widths: Widths) -> list[MicroBatch]:
+        if (verdict := self._findings.widths) is None or not verdict.widens:
+            return own
+        return [replace(each, batch=verdict.filling.widen(each.batch, widths)) for each in own]
+
+    def _probed(self, labelled: Sequence[MicroBatch]) -> Weighting | None:
+        return probe_weighting(self._objective, [each.batch for each in labelled])
 
     def _is_one_batch(self, own: Sequence[MicroBatch]) -> bool:
         return self._group.size == 1 and len(own) == 1
 
     def _weighting(self, labelled: Sequence[MicroBatch]) -> Weighting | None:
         """The weighting, which is probed now if no earlier step has needed it."""
-        if self._findings.weighting is None and (
-            found := probe_weighting(self._objective, [m.batch for m in labelled])
-        ):
+        if self._findings.weighting is None and (found := self._probed(labelled)):
             self._adopt(found, WidthVerdict())
         return self._findings.weighting
 
