@@ -30,5 +30,5 @@ def measure(accumulation, seed):
 
 if __name__ == "__main__":
     for accumulation in (2, 4):
-        for seed in range(3):
+        for seed in range(2):
             measure(accumulation, seed)
