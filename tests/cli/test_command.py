@@ -9,9 +9,9 @@ import pytest
 import transformers
 
 from anychip.cli import main
+from anychip.recipes.recipe_run import Run
 from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.refusals import Watcher
-from anychip.recipes.run import Run
 from anychip.recipes.settings.job import Job, flag
 from support import ROOT
 from support.files import WORDS, train_command

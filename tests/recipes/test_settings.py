@@ -12,8 +12,8 @@ import anychip
 from anychip.cli import main
 from anychip.cli.flags import parse
 from anychip.cli.launch import split_process_count
+from anychip.recipes.recipe_run import Run
 from anychip.recipes.recipe_trainer import RecipeTrainer
-from anychip.recipes.run import Run
 from anychip.recipes.settings.resolving import known_settings, resolve
 from support.commands import changed, completion_command, read_json
 from support.files import train_command

@@ -16,7 +16,7 @@ from anychip.layout.ranks import find_processes
 from anychip.plan import format_table
 from anychip.recipes import curves
 from anychip.recipes.callbacks import scores
-from anychip.recipes.run import Outcome, Run
+from anychip.recipes.recipe_run import Outcome, Run
 from anychip.recipes.settings.job import Job, flag
 from anychip.recipes.settings.record import without_secrets
 from anychip.recipes.settings.resolving import Settings, known_settings, resolve
