@@ -16,7 +16,7 @@ from anychip.checks.probe import PassFailed, Probe, decide
 from anychip.checks.survey import Survey
 
 #: A width this many times beyond those that were tried is tried too, so a run has only a few such checks.
-_WIDER, _NARROWER = 1.25, 2.0
+_WIDER, _NARROWER = 1.25, 4.0
 #: The settings of a model that may be widths at which it starts to compute in another way.
 _THRESHOLDS = re.compile("position|window|top_?k|chunk|block|len|span|ctx|context|seq")
 
