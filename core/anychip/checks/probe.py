@@ -86,7 +86,8 @@ class Probe:
     def run(self, compute: Callable[[Batch], T], batch: Batch, around: ContextFactory = nullcontext) -> T:
         """Compute something from a copy of the batch, and put back the gradients that the weights had."""
         weights = [*self.model.parameters(), *optimized_weights(self.objective.optimizer)]
-        with self.failing_together(), gradients_set_aside(weights), self.undisturbed(), around():
+        hidden = self.placed.hidden_from_data_parallel()
+        with self.failing_together(), gradients_set_aside(weights), hidden, self.undisturbed(), around():
             return compute(map_tensors(torch.clone, batch))
 
     def measure(self, batch: Batch, around: ContextFactory = nullcontext) -> torch.Tensor:

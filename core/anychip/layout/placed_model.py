@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -91,6 +91,17 @@ class PlacedModel:
             replaced(self._use, accumulating=True),
             self._data_parallel.no_sync() if self._data_parallel else nullcontext(),
         ):
+            yield
+
+    @contextmanager
+    def hidden_from_data_parallel(self) -> Iterator[None]:
+        """Swap the wrapped weights for aliases, since the wrapper takes any backward pass for part of a step."""
+        aliases = {weight: nn.Parameter(weight.detach(), weight.requires_grad) for weight in self._wrapped}
+        with ExitStack() as undo:
+            for module in self.model.modules() if self._data_parallel else ():
+                weights = module._parameters
+                undo.callback(weights.update, dict(weights))
+                weights.update({name: aliases[weight] for name, weight in weights.items() if weight in aliases})
             yield
 
     def take_averaged(self) -> set[torch.Tensor]:
