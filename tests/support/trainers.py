@@ -41,13 +41,13 @@ def logged(trainer, name="loss"):
 
 
 class Recording:
-    """A collator that notes the rows it is given."""
+    """A collator that notes the data set's examples. A probe for its padding gives it tensors, which it does not note."""
 
     def __init__(self):
         self.rows = []
 
     def __call__(self, rows):
-        self.rows += [tuple(row["input_ids"]) for row in rows]
+        self.rows += [tuple(row["input_ids"]) for row in rows if isinstance(row["input_ids"], list)]
         return collate(rows)
 
 

@@ -207,7 +207,11 @@ class EvaluationLoop:
     def _find_weighting(self) -> Weighting:
         if (found := find_weighting(self._objective, self._sample)) is None:
             return self._losses[0].counts.likeliest
-        reason = "checked: it reproduces the full-batch loss" if found.exact else "the closest; batch size matters"
+        reason = (
+            f"checked on {found.evidence}: it reproduces the full-batch loss"
+            if found.exact
+            else "the closest; batch size matters"
+        )
         self._plan.record("evaluation loss", str(found), reason)
         return found
 
