@@ -13,8 +13,8 @@ from torch.nn.functional import cross_entropy, pad
 
 from support import architectures, late_losses, oracle, sweep
 from support.late_losses import Tabular, table, texts
-from support.tasks import CAUSAL, CLASSIFY, Stream, collate
-from support.trainers import build, extended
+from support.tasks import CAUSAL, CLASSIFY, TAG, Stream, collate
+from support.trainers import build, extended, plain
 
 pytestmark = pytest.mark.filterwarnings("error:The (evaluation )?loss is taken")
 STEP = 8
@@ -231,3 +231,16 @@ def test_a_slice_of_the_sweep_has_no_silent_case_and_no_crash(field, count):
             if not isinstance(found := sweep.outcomes(*(case := cases.pop())), str):
                 trained[case] = found
     assert {verdict for found in trained.values() for verdict, _ in found.values()} <= {"exact", "warned"}, trained
+
+
+def test_labels_that_padding_adds_are_counted():
+    def padded_with_a_class(examples):
+        return {**(batch := collate(examples)), "labels": batch["labels"].clamp(min=0)}
+
+    examples, model, expected = TAG.rows(16), TAG.model("bert"), TAG.model("bert")
+    args = plain(per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    build(model, args, examples, data_collator=padded_with_a_class).train()
+    oracle.train(
+        expected, examples, 8, loss_of=lambda model, b: model(**{**b, "labels": b["labels"].clamp(min=0)}).loss
+    )
+    oracle.assert_same_weights(model, expected)

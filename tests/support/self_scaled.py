@@ -48,6 +48,24 @@ def with_a_placeholder(base, model, args, examples):
     return build(model, args, examples, WithAPlaceholder, compute_loss_func="not None")
 
 
+def without_dividing(base, model, args, examples):
+    class WithoutDividing(base):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = self.compute_loss(model, self._prepare_inputs(inputs), num_items_in_batch=num_items_in_batch)
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    return build(model, args, examples, WithoutDividing)
+
+
+def from_zero(base, model, args, examples):
+    class FromZero(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss * self.state.global_step / self.args.gradient_accumulation_steps
+
+    return build(model, args, examples, FromZero)
+
+
 def collating_late(base, model, args, examples):
     """As trainers that generate do, it gets its examples as a list, and counts its calls."""
 
@@ -65,5 +83,14 @@ def collating_late(base, model, args, examples):
 
 
 SELF_SCALED = {
-    make.__name__: make for make in (declared, by_the_count, by_accumulation, with_a_placeholder, collating_late)
+    make.__name__: make
+    for make in (
+        declared,
+        by_the_count,
+        by_accumulation,
+        with_a_placeholder,
+        without_dividing,
+        from_zero,
+        collating_late,
+    )
 }

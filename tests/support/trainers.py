@@ -41,7 +41,7 @@ def logged(trainer, name="loss"):
 
 
 class Recording:
-    """A collator that notes the data set's examples. A probe for its padding gives it tensors, which it does not note."""
+    """A collator that notes the data set's examples, but not the tensors that a probe of its padding gives it."""
 
     def __init__(self):
         self.rows = []

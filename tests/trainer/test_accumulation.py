@@ -138,7 +138,7 @@ def test_a_training_step_that_divides_by_the_accumulation_itself():
 def test_a_backward_pass_that_cannot_be_weighted_is_refused():
     class Direct(anychip.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
-            (loss := self.compute_loss(model, inputs)).backward()
+            (loss := self.compute_loss(model, inputs) / self.args.gradient_accumulation_steps).backward()
             return loss.detach()
 
     with pytest.raises(anychip.AnychipError, match=r"accelerator\.backward"):

@@ -1,6 +1,7 @@
 """What a subclass or a script relies on under the stock Trainer holds here too."""
 
 import logging
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,41 @@ def test_padding_that_cannot_be_left_out_of_the_count_gives_a_warning():
     args = plain(include_num_input_tokens_seen="non_padding")
     with pytest.warns(AnychipWarning, match="no padding token"):
         build(CLASSIFY.model("bert"), args, CLASSIFY.rows(4), data_collator=without_a_mask).train()
+
+
+def test_probes_leave_no_trace_in_a_subclasss_state():
+    class Keeping(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.calls = getattr(self, "calls", 0) + 1
+            self.first = len(inputs["labels"]) if self.first is None else self.first
+            self.recent.append(self.calls)
+            self.seen += 1
+            return model(**inputs).loss * self.calls
+
+    trainer = build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), CLASSIFY.rows(8), Keeping)
+    trainer.first, trainer.recent, trainer.seen = None, deque(maxlen=3), torch.zeros(2)
+    trainer.train()
+    assert (trainer.calls, trainer.first, list(trainer.recent), trainer.seen.tolist()) == (2, 4, [1, 2], [2, 2])
+    assert trainer.plan["loss"].value != "scaled as by the stock Trainer"
+
+
+@pytest.mark.parametrize("name", ["_maybe_log_save_evaluate", "_inner_training_loop"])
+def test_a_patch_of_the_stock_class_that_is_never_called_gives_a_warning(name, monkeypatch):
+    monkeypatch.setattr(transformers.Trainer, name, lambda *_, **__: None)
+    with pytest.warns(AnychipWarning, match=f"never calls your {name}"):
+        build(CLASSIFY.model("bert"), plain())
+
+
+class CountsForAll(torch.optim.SGD):
+    """Keeps its count of steps under a key that is no parameter."""
+
+    def step(self, closure=None):
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        return super().step(closure)
+
+
+def test_optimizer_state_that_belongs_to_no_parameter_is_resumed():
+    for resume in (None, "out/checkpoint-2"):
+        optimizer = CountsForAll((model := CLASSIFY.model("bert")).parameters(), 0.1)
+        build(model, plain(**SAVING), CLASSIFY.rows(8), optimizers=(optimizer, None)).train(resume)
+        assert optimizer.state["steps"] == 4

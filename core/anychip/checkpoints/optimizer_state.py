@@ -63,7 +63,7 @@ class OptimizerState:
         return {
             **saved,
             **({"added_weights": added} if added else {}),
-            "state": states,
+            "state": {**states, **to_host(_shared_state(saved))},
             "param_groups": groups,
             "class_name": self._kind,
             "weight_dtypes": self._dtypes,
@@ -96,8 +96,11 @@ class OptimizerState:
             origins.append(origin)
             settings = {} if origin is None else saved["param_groups"][origin]
             current["param_groups"][position] = {**group, **{k: v for k, v in settings.items() if k not in _LOCAL_KEYS}}
+        shared = map_tensors(torch.clone, _shared_state(saved if only is None else current))
         others = {key: value for key, value in saved.items() if key not in _OUR_KEYS}
-        self._optimizer.load_state_dict({**others, "state": states, "param_groups": current["param_groups"]})
+        self._optimizer.load_state_dict(
+            {**others, "state": {**states, **shared}, "param_groups": current["param_groups"]}
+        )
         for index, state in states.items() if saved.get("weight_dtypes") == self._dtypes else ():
             _undo_rounding(self._optimizer.state[self._parameters[index]], state)
         return origins
@@ -117,6 +120,11 @@ class OptimizerState:
                 groups[weights[names[0]]]["params"] += added
             elif added:
                 self._optimizer.add_param_group({"params": added})
+
+
+def _shared_state(saved: Contents) -> Contents:
+    """The state that belongs to no one parameter, such as MADGRAD's count of steps."""
+    return {key: value for key, value in saved["state"].items() if isinstance(key, str)}
 
 
 def _undo_rounding(loaded: Contents, saved: Contents) -> None:

@@ -15,7 +15,7 @@ from anychip.checks.samples import samples
 from anychip.checks.weighting import unlabelled
 from anychip.contracts import Collectives
 from anychip.errors import SettingError
-from anychip.trainer.compat.base_trainer import BaseTrainer, overrides
+from anychip.trainer.compat.base_trainer import BaseTrainer, overrides, own_versions
 from anychip.trainer.compat.private_calls import ItemCount, PrivateCalls
 from anychip.trainer.trainer_objective import TrainerObjective
 
@@ -29,20 +29,30 @@ def why_scaled_as_stock(objective: TrainerObjective, batch: Batch, *, may_probe:
         return "the Trainer says that it scales its loss for accumulation itself"
     if overrides(trainer, "_prepare_inputs") and not isinstance(batch, Mapping):
         return "_prepare_inputs makes the model's inputs, so a batch does not show what the loss is a mean over"
+    if trainer.args.gradient_accumulation_steps == 1:
+        return None
+    if not all(map(_divides_or_delegates, own_versions(trainer, "training_step"))):
+        return "training_step neither calls the stock one nor names the accumulation, so its scale is not known"
     is_custom = function is not None or overrides(trainer, "compute_loss")
-    if may_probe and is_custom and declared is None and _reads_accumulation(objective, batch):
-        return "checked on a few examples: the loss changes with gradient_accumulation_steps, so it scales itself"
-    return None
+    return _probe_of_accumulation(objective, batch) if may_probe and is_custom and declared is None else None
 
 
-def _reads_accumulation(objective: TrainerObjective, batch: Batch) -> bool:
+def _divides_or_delegates(step: object) -> bool:
+    """Judge by the names in its code, since a `training_step` may update weights and so cannot be probed."""
+    names = getattr(getattr(step, "__code__", None), "co_names", ())
+    if any(name.endswith(("training_step", "gradient_accumulation_steps")) for name in names):
+        return True
+    return hasattr(step, "__wrapped__") and _divides_or_delegates(step.__wrapped__)
+
+
+def _probe_of_accumulation(objective: TrainerObjective, batch: Batch) -> str | None:
     trainer = objective.trainer
-    if trainer.args.gradient_accumulation_steps == 1 or (sample := next(samples(batch), None)) is None:
-        return False
+    if (sample := next(samples(batch), None)) is None:
+        return None
     few = next((half for half in sample.halves if not unlabelled(half, objective.label_names)), sample.full)
     eager = partial(torch.compiler.set_stance, "force_eager")  # A compiled loss is not compiled for a probe.
 
-    def check(probe: Probe) -> bool | None:
+    def check(probe: Probe) -> str | None:
         try:
             accumulating = probe.measure(few, eager)
             with (
@@ -52,9 +62,12 @@ def _reads_accumulation(objective: TrainerObjective, batch: Batch) -> bool:
                 alone = probe.measure(few, eager)
         except PassFailed:
             return None
-        return probe.is_finite(accumulating, alone) and not probe.agree(accumulating, alone)
+        if probe.norm(alone) == 0:
+            return "the loss had no gradient on a few examples, so its scale is not known"
+        reads = probe.is_finite(accumulating, alone) and not probe.agree(accumulating, alone)
+        return "checked on a few examples: the loss changes with gradient_accumulation_steps" if reads else ""
 
-    return bool(decide(objective, check, lambda reads: None if reads is None else not reads))
+    return decide(objective, check, lambda reason: None if reason is None else not reason) or None
 
 
 def require_stock_steps(layout: StepLayout, accumulation: int, reason: str) -> None:

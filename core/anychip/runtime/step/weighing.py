@@ -59,6 +59,10 @@ class Weigher:
         if (weighting := self._weighting(labelled)) is None:
             return []
         weighting, survey = self._checked(own, weighting)
+        if (widths := self._findings.widths) and widths.widens:
+            # Padding may add labels that count, or move a first one to where it is predicted.
+            own = self._widened(list(own), widest(each.widths for each in survey.summaries))
+            survey = Survey(group, own, weighting, self._objective.label_names)
         counted = [each for each in survey.summaries if each.count]
         if not (counted and any(each.has_labels for each in survey.summaries)):
             return []
@@ -66,7 +70,6 @@ class Weigher:
         weighted = [
             replace(own[s.index], weight=weighting.weight(s.count, total)) for s in counted if s.rank == group.rank
         ]
-        weighted = self._widened(weighted, widest(each.widths for each in survey.summaries))
         filler = weighted[0] if len(lengths) == group.size else first_of_any_rank(weighted, group)
         return weighted + ([replace(filler, weight=0.0)] if filler else []) * (max(lengths.values()) - len(weighted))
 

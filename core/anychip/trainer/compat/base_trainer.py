@@ -24,6 +24,8 @@ _NEVER_CALLED = (
     "get_resumed_dataloader",
     "set_initial_training_values",
 )
+# Ours never call the stock versions of these.
+_REPLACED = ("_get_num_items_in_batch", "_inner_training_loop", "_save_checkpoint", "evaluation_loop", "save_model")
 
 
 class BaseTrainer(transformers.Trainer):
@@ -47,14 +49,22 @@ class BaseTrainer(transformers.Trainer):
         self._accepts_loss_kwargs = accepts
 
 
+def own_versions(trainer: BaseTrainer, method: str) -> list[object]:
+    """The versions of a method that the user or a library has written: in a subclass, or as a patch."""
+    classes = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith("anychip.")]
+    versions = [vars(owner)[method] for owner in (trainer, *classes) if method in vars(owner)]
+    return [each for each in versions if getattr(each, "__module__", None) != transformers.Trainer.__module__]
+
+
 def overrides(trainer: BaseTrainer, method: str) -> bool:
-    classes = (cls for cls in type(trainer).__mro__ if cls is not transformers.Trainer)
-    theirs = (cls for cls in classes if not cls.__module__.startswith("anychip."))
-    return any(method in vars(owner) for owner in (trainer, *theirs))
+    return bool(own_versions(trainer, method))
 
 
 def ignored_overrides(trainer: BaseTrainer) -> list[str]:
-    return [name for name in _NEVER_CALLED if overrides(trainer, name)]
+    """Those that are never called, and patches of the stock class that one of our own methods hides."""
+    stock = vars(transformers.Trainer)
+    hidden = [name for name in _REPLACED if name in stock and stock[name] in own_versions(trainer, name)]
+    return [name for name in _NEVER_CALLED if overrides(trainer, name)] + hidden
 
 
 def has_stock_loss(trainer: BaseTrainer) -> bool:
