@@ -10,6 +10,7 @@ import pytest
 
 from anychip.discovery import registry
 from anychip.runtime import engine
+from anychip_accelerator import machine as accelerator
 from anychip_cuda import machine as cuda
 from anychip_mps import machine as mps
 from anychip_neuron import machine as neuron
@@ -28,6 +29,7 @@ def isolated(monkeypatch, tmp_path):
             del os.environ[name]
     monkeypatch.setattr(engine, "_active", None)
     os.environ.pop("PJRT_DEVICE", None)
+    monkeypatch.setattr(accelerator, "device_types", list)
     monkeypatch.setattr(cuda, "ROOT", tmp_path)
     monkeypatch.setattr(neuron, "ROOT", tmp_path)
     monkeypatch.setattr(neuron, "version_of", {}.get)

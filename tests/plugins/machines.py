@@ -1,4 +1,11 @@
-"""Made-up device trees."""
+"""Made-up device trees and packages."""
+
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+
+
+def empty_package(name):
+    return module_from_spec(ModuleSpec(name, None))
 
 
 def tree(root, files):

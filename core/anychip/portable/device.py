@@ -20,7 +20,9 @@ class DeviceModuleBackend(Backend):
         return self.module.get_rng_state(self.device)
 
     def set_rng_state(self, state: Any) -> None:
-        self.module.set_rng_state(state, self.device)
+        """Restore the generator, also from the list of all devices' states that a distributed stock Trainer saves."""
+        own = state[(self.device.index or 0) % len(state)] if isinstance(state, list) else state
+        self.module.set_rng_state(own, self.device)
 
     def release_memory(self) -> None:
         if hasattr(self.module, "empty_cache"):
