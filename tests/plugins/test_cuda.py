@@ -10,7 +10,7 @@ import anychip
 from anychip import AnychipError, Runtime
 from anychip.contracts import Processes
 from anychip.runtime import engine
-from anychip_cuda import machine
+from anychip_cuda import machine, tf32
 from anychip_cuda.backend import CudaBackend
 from plugins.machines import tree
 from support import oracle
@@ -45,9 +45,10 @@ def gpus(monkeypatch, tmp_path):
         monkeypatch.setattr(CudaBackend, "module", stand_in)
         return stand_in
 
-    flags = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    yield install
-    torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = flags
+    monkeypatch.setattr(CudaBackend, "_turned_tf32_on", False)
+    with tf32.switched_off():
+        torch.backends.cudnn.allow_tf32 = True  # As torch starts.
+        yield install
 
 
 @pytest.mark.parametrize(
@@ -130,13 +131,13 @@ def test_a_gpu_without_kernels_is_refused_or_passed_over(gpus):
 
 def test_tf32_is_off_unless_asked_for_and_off_in_trials(gpus):
     gpus()
-    torch.backends.cuda.matmul.allow_tf32 = True
     Runtime()
     assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
     assert extended(tf32=True, backend_options={"device_index": 0}).device.type == "cuda"
     with anychip.active_backend().exact():
         assert not torch.backends.cuda.matmul.allow_tf32
     assert torch.backends.cuda.matmul.allow_tf32
+    assert Runtime().plan["tf32"].value is torch.backends.cuda.matmul.allow_tf32 is False
     with pytest.raises(AnychipError, match="Did you mean 'tf32'"):
         Runtime(backend_options={"tf23": True})
     gpus(capability=(7, 5))
@@ -144,12 +145,32 @@ def test_tf32_is_off_unless_asked_for_and_off_in_trials(gpus):
         Runtime(backend_options={"tf32": True})
 
 
-def test_tf32_that_transformers_turned_on_is_off_for_convolutions_too(gpus):
+def tf32_as_inductor_reads_it():
+    return torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("turn_on", "precision"),
+    [
+        (lambda: torch.set_float32_matmul_precision("high"), "high"),
+        (lambda: torch.set_float32_matmul_precision("medium"), "medium"),
+        (lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True), "high"),
+        (lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"), "high"),
+        (lambda: setattr(torch.backends, "fp32_precision", "tf32"), "high"),  # As transformers does for torch_compile.
+    ],
+)
+def test_the_scripts_own_tf32_is_kept_but_for_probes_and_the_option(gpus, turn_on, precision):
     gpus()
-    torch.backends.fp32_precision = "tf32"  # As plain arguments do for torch_compile=True.
     Runtime()
-    assert "tf32" not in (torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
-    assert (torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()) == (False, "highest")
+    turn_on()
+    runtime = Runtime()
+    assert (runtime.plan["tf32"].value, *tf32_as_inductor_reads_it()) == (True, precision, True)
+    with runtime.backend.exact():
+        assert (torch.backends.cudnn.allow_tf32, *tf32_as_inductor_reads_it()) == (False, "highest", False)
+    assert tf32_as_inductor_reads_it() == (precision, True)
+    Runtime(backend_options={"tf32": False})
+    assert tf32_as_inductor_reads_it() == ("highest", False)
+    assert torch.backends.cudnn.conv.fp32_precision != "tf32"
 
 
 def test_a_stock_checkpoint_of_several_processes_holds_a_generator_for_each_gpu(gpus):

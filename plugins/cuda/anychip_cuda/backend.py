@@ -3,23 +3,25 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from anychip import AnychipError, AnychipWarning
 from anychip.contracts import BackendContext, Capabilities, Support
 from anychip.portable import DeviceModuleBackend
+from anychip_cuda import tf32
 
 
 class CudaBackend(DeviceModuleBackend):
     out_of_memory_texts = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+    #: Whether an earlier runtime did, so that it is not taken for the script's choice.
+    _turned_tf32_on = False
 
     def __init__(self, context: BackendContext) -> None:
-        self._plan, self._options = context.plan, context.options
+        self._plan = context.plan
+        self._tf32: bool | None = context.options.tf32 if "tf32" in context.request.backend_options else None
         processes, chosen = context.processes, context.options.device_index
         if not (count := torch.cuda.device_count()) or not torch.cuda.is_available():
             raise RuntimeError("torch cannot use the GPU. Check with nvidia-smi or rocm-smi that the driver suits it")
@@ -48,11 +50,10 @@ class CudaBackend(DeviceModuleBackend):
         super().__init__(context, device, capabilities)
 
     def activate(self) -> None:
-        plan, tf32 = self._plan, self._options.tf32
+        plan = self._plan
         torch.cuda.set_device(self.device)
-        _allow_tf32(tf32)
         plan.record("GPU", torch.cuda.get_device_name(self.device), f"visible GPU {self.device.index}")
-        plan.record("tf32", tf32, "as asked" if tf32 else "off, so that fp32 gives what it does on other devices")
+        plan.record("tf32", *self._choose_tf32())
         if (count := self.capabilities.stock_devices) > 1:
             script = Path(sys.argv[0]).name if sys.argv[0].endswith(".py") else "your_script.py"
             advice = (
@@ -62,26 +63,17 @@ class CudaBackend(DeviceModuleBackend):
             plan.record("idle GPUs", count - 1, advice)
             warnings.warn(advice, AnychipWarning, stacklevel=2)
 
-    def set_rng_state(self, state: Any) -> None:
-        """Restore the generator, also from the list of all GPUs' states that a distributed stock Trainer saves."""
-        super().set_rng_state(state[(self.device.index or 0) % len(state)] if isinstance(state, list) else state)
+    def _choose_tf32(self) -> tuple[bool, str]:
+        """Follow the option if it is given, and else what the script has told torch."""
+        if self._tf32 is None and tf32.is_on() and not CudaBackend._turned_tf32_on:
+            tf32.reconcile()
+            return True, "left on, as the script or transformers has set it"
+        tf32.switch(on := bool(self._tf32))
+        CudaBackend._turned_tf32_on = on
+        return on, "off, so that fp32 gives what it does on other devices" if self._tf32 is None else "as asked"
 
-    @contextmanager
-    def exact(self) -> Iterator[None]:
-        _allow_tf32(False)
-        try:
-            yield
-        finally:
-            _allow_tf32(self._options.tf32)
-
-
-def _allow_tf32(allowed: bool) -> None:
-    """Switch TF32 by torch's older flags, which set the newer too. Setting only the newer makes the older raise."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        # transformers sets this one, for torch_compile too, and cuDNN would go on following it.
-        torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    def exact(self) -> AbstractContextManager[object]:
+        return tf32.switched_off()
 
 
 def _is_ampere_or_later(device: torch.device) -> bool:
