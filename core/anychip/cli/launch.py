@@ -37,12 +37,12 @@ def launch(processes: int, words: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
-    # Port 0 takes any free one, so that two runs can share a machine.
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     # It would follow a process's message with lines on each process that it stops.
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     try:
-        torchrun([*rendezvous, f"--nproc-per-node={processes}", "--module", "--", "anychip", *words])
+        torchrun(
+            [*prepare_rendezvous(sys.platform), f"--nproc-per-node={processes}", "--module", "--", "anychip", *words]
+        )
     except ChildFailedError as failure:
         # Those that torchrun then ended have negative codes.
         rank, first = max(failure.failures.items(), key=lambda ended: (ended[1].exitcode > 0, -ended[1].timestamp))
@@ -54,6 +54,16 @@ def launch(processes: int, words: list[str]) -> int:
     except SignalException as stop:
         return 128 + stop.sigval
     return 0
+
+
+def prepare_rendezvous(platform: str) -> list[str]:
+    """Set torchrun's variables for meeting on this machine, and return its flags."""
+    local = ["--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    if platform != "win32":
+        return [*local, "--rdzv-endpoint=127.0.0.1:0"]  # Any free port, so that two runs can share a machine.
+    # torchrun's own TCP stores need libuv, which Windows builds lack. Only a store that rank 0 opens heeds USE_LIBUV.
+    os.environ.update(USE_LIBUV="0", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+    return [*local, "--rdzv-conf=store_type=file"]
 
 
 @contextmanager

@@ -15,10 +15,14 @@ from torch.nn.parallel import DistributedDataParallel
 from anychip.contracts import Collectives, Context, DataParallel, DataParallelOptions, Reduction
 from anychip.contracts.collectives import T
 from anychip.errors import BackendError, SettingError, describe
+from anychip.portable import network_interface
 from anychip.portable.rendezvous import fresh_store
 
 _HOST = torch.device("cpu")
 _HOST_TRANSPORT = "gloo"
+_INTERFACE_ADVICE = (
+    f"On each host, set {network_interface.VARIABLE} to the network interface that reaches the others, such as eth0."
+)
 _OPERATIONS = {"sum": "SUM", "mean": "SUM", "max": "MAX", "min": "MIN"}
 
 
@@ -157,6 +161,7 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
     """Start or adopt the default process group, and add a gloo group for the host if it has none."""
     timeout = timedelta(seconds=context.request.timeout_seconds)
     processes = context.processes
+    network_interface.choose_interface(processes, context.plan)
     if dist.is_initialized():
         context.plan.record("collectives", str(dist.get_backend()), "adopted the existing process group")
     else:
@@ -175,12 +180,19 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
             raise BackendError(
                 f"Rank {processes.rank} of {processes.size} could not reach the others ({describe(error)}). "
                 "Start the job with torchrun, give all ranks one MASTER_ADDR and MASTER_PORT, or set WORLD_SIZE=1."
+                + (f" {_INTERFACE_ADVICE}" if transport == _HOST_TRANSPORT else "")
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")
     world = host = cast(ProcessGroup, dist.group.WORLD)
     if _HOST_TRANSPORT not in dist.get_backend():
-        host = _subgroup(world, (tuple(range(processes.size)),), timeout, _HOST_TRANSPORT)
+        try:
+            host = _subgroup(world, (tuple(range(processes.size)),), timeout, _HOST_TRANSPORT)
+        except RuntimeError as error:
+            raise BackendError(
+                f"Rank {processes.rank} of {processes.size} could not reach the others over gloo, which carries "
+                f"counts and decisions beside {dist.get_backend()} ({describe(error)}). {_INTERFACE_ADVICE}"
+            ) from error
     return TorchCollectives(host if transport == _HOST_TRANSPORT else world, host, timeout, exact_integers)
 
 
