@@ -7,6 +7,7 @@ import json
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,9 +31,19 @@ def flush(path: Path) -> None:
     with suppress(OSError):  # Not every system can do this for a folder.
         descriptor = os.open(path, os.O_RDONLY)
         try:
+            _empty_drive_cache(descriptor)
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _empty_drive_cache(descriptor: int) -> None:
+    """On macOS, fsync leaves data in the drive's cache. This stores all that was synced before, in any file."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with suppress(OSError):  # A network share may lack it.
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def publish(folder: Path) -> None:
