@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -11,11 +12,10 @@ import torch
 import anychip
 from anychip.testing.checks import CheckJob, Skip, numerics
 from anychip_neuron import machine
-from plugins import journey, neuron_stand_in
-from plugins.machines import trainium
-from support import oracle
-from support.tasks import CAUSAL, CLASSIFY
-from support.trainers import build, extended, logged
+from plugins import journey, stand_in
+from plugins.machines import empty_package, trainium
+from support.tasks import CLASSIFY
+from support.trainers import build, extended
 
 
 def chosen_automatically_and_configured():
@@ -37,18 +37,6 @@ def classification():
     assert report["plan"]["verification"]["value"] == "passed"
 
 
-def a_language_model_with_one_read_in_each_step():
-    """Without a mask the model reads nothing itself, so what is left is the loop's own, on any eager device."""
-    rows = [{"input_ids": row["input_ids"], "labels": row["labels"]} for row in CAUSAL.rows(40)]
-    watch, expected = journey.Watch(lambda: len(neuron_stand_in.host_reads)), CAUSAL.model("gpt2", pad_token_id=None)
-    args = extended(gradient_accumulation_steps=2, logging_steps=5, max_grad_norm=1.0)
-    trainer = build(CAUSAL.model("gpt2", pad_token_id=None), args, rows, callbacks=[watch])
-    trainer.model.config.use_cache = True
-    trainer.train()
-    assert logged(trainer) == pytest.approx([sum(oracle.train(expected, rows, 8, max_norm=1.0)) / 5], abs=1e-5)
-    assert [after - before for before, after in zip(watch.values[1:], watch.values[2:], strict=False)] == [1, 1, 1]
-
-
 def reported_hazards_are_refused():
     trainer = build(CLASSIFY.model("bert", 0.1), extended(gradient_checkpointing=True), CLASSIFY.rows(4))
     with pytest.raises(anychip.AnychipError, match="activation checkpointing with dropout"):
@@ -64,13 +52,14 @@ def a_compile_only_run_saves_nothing():
 
 
 if __name__ == "__main__":
-    neuron_stand_in.install()
+    stand_in.install("neuron")
+    stand_in.state.reseeds_the_host = True
+    sys.modules["torch_neuronx"] = empty_package("torch_neuronx")
     machine.ROOT = trainium(Path("machine"), "trn2.48xlarge", 16)
     machine.version_of = {"torch-neuronx": "2.14.0"}.get
     cases = [
         chosen_automatically_and_configured,
         classification,
-        a_language_model_with_one_read_in_each_step,
         reported_hazards_are_refused,
         a_compile_only_run_saves_nothing,
     ]

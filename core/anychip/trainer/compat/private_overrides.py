@@ -16,7 +16,7 @@ from anychip.batching.tensors import IGNORED, Batch, to_device
 from anychip.checkpoints.weights import load_placed_weights
 from anychip.layout.together import failing_together
 from anychip.trainer.binding import ArgumentBinding
-from anychip.trainer.compat.base_trainer import BaseTrainer
+from anychip.trainer.compat.base_trainer import BaseTrainer, has_stock_loss, overrides
 from anychip.trainer.compat.private_calls import Metrics, Trial
 from anychip.trainer.idle_requests import check_transform
 from anychip.trainer.modes import set_optimizer_mode
@@ -81,6 +81,9 @@ class PrivateOverrides(BaseTrainer):
 
     def _get_num_items_in_batch(self, batch_samples: list[Batch], device: torch.device) -> torch.Tensor | None:
         """Count on this rank alone, so that each micro-batch's loss is its own mean."""
+        may_be_read = self.model_accepts_loss_kwargs or self.label_smoother or overrides(self, "training_step")
+        if has_stock_loss(self) and not may_be_read:
+            return None
         counts = []
         for batch in batch_samples:
             labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
@@ -88,7 +91,10 @@ class PrivateOverrides(BaseTrainer):
                 return None
             shifts = getattr(self, "_loss_shifts_labels", False) and "shift_labels" not in batch
             counts.append((labels[..., 1:] if shifts else labels).ne(IGNORED).sum())
-        return torch.stack(counts).sum().to(device) if counts else None
+        if not counts:
+            return None
+        total, backend = torch.stack(counts).sum(), self._argument_binding.runtime.backend
+        return backend.move(total) if device == backend.device else total.to(device)
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         data, strategy = self._trainer_data, self._argument_binding.settings().sampling

@@ -1,0 +1,216 @@
+"""Runs jobs with the built-in plugins' own classes on the stand-in device, and compares them with the CPU's.
+
+python -m plugins.rehearsal [WORD ...] runs the cases whose names have all the words. Under torchrun it runs those for
+two ranks. It prints each case that passed, and exits with 1 if any failed.
+"""
+
+import os
+import sys
+import traceback
+from collections import Counter
+from functools import cache
+from itertools import product
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import anychip
+from plugins import stand_in, stand_in_transport
+from plugins.disguises import BACKENDS, UNKNOWN, disguised_as
+from plugins.stand_in import state
+from support import oracle
+from support.tasks import CLASSIFY, COMPLETE, collate
+from support.trainers import ADAMW, build, extended, logged
+
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+#: The error that is allowed, as a fraction of how far training has moved the weights.
+TOLERANCES = {"fp32": 1e-4, "bf16": 0.05, "fp16": 0.01}
+ROWS = COMPLETE.rows(17)
+
+
+def language_model():
+    return COMPLETE.model("llama", num_hidden_layers=1)
+
+
+def flat(model):
+    weights = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
+    return torch.cat([weight.detach().cpu().flatten() for weight in weights])
+
+
+@cache
+def expected():
+    model = language_model()
+    losses = oracle.train(model, ROWS, 6, max_norm=1.0)
+    return flat(model), sum(losses) / len(losses), oracle.evaluate(model, ROWS[:5])
+
+
+def assert_trained_as_on_the_cpu(model, precision):
+    moved = (expected()[0] - flat(language_model())).norm()
+    assert (error := (flat(model) - expected()[0]).norm() / moved) < TOLERANCES[precision], error
+
+
+class LatestStep(transformers.TrainerCallback):
+    """Notes the host's waits and the products' types from the end of one step to the end of the next.
+
+    The first steps of a run also probe its loss, which reads the device.
+    """
+
+    def on_step_end(self, *_, **__):
+        self.waits, self.types = state.waits, state.product_types
+        state.waits, state.product_types = [], set()
+
+
+def assert_within_budget(waits, backend):
+    """For a step of two micro-batches. transformers' own waits, such as its look at a mask, are not ours to count."""
+    ours = Counter(wait for wait in waits if wait[1].startswith("anychip"))
+    if not backend.capabilities.non_blocking_copies:  # Then each of a micro-batch's three tensors has to wait.
+        assert ours.pop(("blocking copy", "anychip.contracts.backend.move")) == 6, waits
+    assert [kind for kind, _ in ours.elements()] == ["read"], ours
+
+
+def training_and_evaluation(backend, precision, **layout):
+    step, data_ranks = LatestStep(), int(os.environ.get("WORLD_SIZE", 1)) // layout.get("tensor_parallel_size", 1)
+    args = extended(
+        precision=precision,
+        effective_batch_size=6,
+        per_device_train_batch_size=4 // data_ranks,
+        per_device_eval_batch_size=3,
+        max_grad_norm=1.0,
+        logging_steps=100,
+        **layout,
+    )
+    trainer = build(language_model(), args, ROWS, callbacks=[step])
+    losses = trainer.train().training_loss, trainer.evaluate(ROWS[:5])["eval_loss"]
+    chosen = trainer.runtime.backend
+    assert (chosen.name, trainer.model.device.type, step.types) == (backend, UNKNOWN, {TYPES[precision]})
+    assert not torch.is_autocast_enabled(UNKNOWN)
+    assert trainer.plan["verification"].value == ("off" if backend == "cuda" else "passed")
+    assert losses == pytest.approx(expected()[1:], rel=TOLERANCES[precision] / 10)
+    assert_trained_as_on_the_cpu(trainer.model, precision)
+    assert_within_budget(step.waits, chosen)
+
+
+def lora_resumes_with_dropout(backend, precision, **layout):
+    def run(resume=None):
+        transformers.set_seed(0)
+        adapters = peft.LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)
+        model = peft.get_peft_model(CLASSIFY.model("bert", 0.2, num_hidden_layers=1), adapters)
+        saving = {"save_strategy": "no" if resume else "steps", "save_steps": 1, "output_dir": folder}
+        args = extended(precision=precision, max_steps=2, verify=False, **ADAMW, **saving, **layout)
+        trainer, before = build(model, args, CLASSIFY.rows(16)), flat(model)
+        trainer.train(resume)
+        assert not torch.equal(flat(trainer.model), before)
+        return flat(trainer.model), logged(trainer)
+
+    folder = f"{backend}-{precision}"
+    torch.testing.assert_close(run(), run(f"{folder}/checkpoint-1"), rtol=0, atol=0)
+
+
+def own_loop(backend):
+    runtime, model = anychip.Runtime(verify=False), language_model()
+    model, optimizer = runtime.prepare(model, torch.optim.SGD(model.parameters(), oracle.LEARNING_RATE))
+    ordered = [ROWS[index] for index in oracle.epoch_order(len(ROWS), 0)]
+    for start in (0, 6, 12):
+        state.waits.clear()
+        runtime.train_step(model, optimizer, collate(ordered[start : start + 6]), micro_batch_size=4, max_grad_norm=1.0)
+    assert_within_budget(state.waits, runtime.backend)
+    assert_trained_as_on_the_cpu(model, "fp32")
+
+
+def the_stand_in_is_strict(backend):
+    device = anychip.Runtime().device
+    on_device = torch.ones(2, device=device)
+    with pytest.raises(RuntimeError, match="both acme and the CPU"):
+        on_device + torch.ones(2)
+    with pytest.raises(TypeError, match="no float64"):
+        on_device.double()
+    state.waits.clear()
+    on_device.sum().item(), on_device.cpu(), on_device.nonzero(), on_device[on_device > 0]
+    torch.ones(2).to(device), torch.tensor([1], device=device), torch.ones(2).to(device, non_blocking=True)
+    assert Counter(kind for kind, _ in state.waits) == {"read": 4, "blocking copy": 2}
+    for use in (lambda: on_device[torch.tensor([2], device=device)], on_device.sum):
+        with pytest.raises(RuntimeError, match="device-side assert"):
+            use()
+    state.lost = None
+
+
+def a_loss_that_reads_the_count_gets_it_without_a_wait(backend):
+    class Counting(anychip.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.count = num_items_in_batch
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    step, model = LatestStep(), CLASSIFY.model("bert", num_hidden_layers=1)
+    trainer = build(model, extended(logging_steps=100), CLASSIFY.rows(7), Counting, callbacks=[step])
+    trainer.train()
+    assert (trainer.count.device.type, trainer.count.item()) == (UNKNOWN, 3)
+    assert_within_budget(step.waits, trainer.runtime.backend)
+
+
+def features_are_found_by_trying_them(backend):
+    def found():
+        capabilities = anychip.Runtime().backend.capabilities
+        return capabilities.float64, capabilities.fused_optimizers
+
+    assert found() == (True, True)
+    with mock.patch.object(state, "has_float64", False):
+        assert found() == (False, True)
+    with mock.patch("torch._fused_adamw_", side_effect=NotImplementedError):
+        assert found() == (True, False)
+
+
+def the_transport_refuses_host_tensors(backend):
+    with pytest.raises(RuntimeError, match="given a tensor on the CPU"):
+        dist.all_reduce(torch.ones(1))
+
+
+def on_one_rank():
+    yield "mps", the_stand_in_is_strict, {}
+    yield UNKNOWN, features_are_found_by_trying_them, {}
+    yield "cuda", a_loss_that_reads_the_count_gets_it_without_a_wait, {}
+    yield "cuda", own_loop, {}
+    for backend, precision in product(BACKENDS, TYPES):
+        yield backend, training_and_evaluation, {"precision": precision}
+    for backend, precision in {UNKNOWN: "fp32", "cuda": "bf16", "mps": "fp16", "neuron": "bf16"}.items():
+        yield backend, lora_resumes_with_dropout, {"precision": precision}
+
+
+def on_two_ranks():
+    # The others adopt this group, since their own transports are not here.
+    assert anychip.Runtime(UNKNOWN).plan["collectives"].value == stand_in_transport.NAME
+    ddp = {"ddp_find_unused_parameters": False}  # The search needs pinned memory.
+    yield UNKNOWN, the_transport_refuses_host_tensors, {}
+    yield UNKNOWN, training_and_evaluation, {"precision": "fp16", "zero_1": True, **ddp}
+    yield "cuda", training_and_evaluation, {"precision": "bf16", **ddp}
+    yield "cuda", training_and_evaluation, {"precision": "bf16", "tensor_parallel_size": 2}
+    yield "cuda", lora_resumes_with_dropout, {"precision": "fp16", "zero_1": True, **ddp}
+    yield "neuron", training_and_evaluation, {"precision": "fp32", **ddp}
+
+
+def main(words):
+    stand_in.install(UNKNOWN)
+    stand_in_transport.install()
+    is_alone, failed = "RANK" not in os.environ, False
+    for backend, job, settings in on_one_rank() if is_alone else on_two_ranks():
+        name = " ".join([backend, job.__name__, *(f"{key}={value}" for key, value in settings.items())])
+        if not all(word in name for word in words):
+            continue
+        try:
+            with disguised_as(backend):
+                job(backend, **settings)
+            assert not state.lost, state.lost
+            print(f"passed: {name}")
+        except Exception:
+            if not is_alone:
+                raise  # The other rank may be waiting.
+            print(f"{traceback.format_exc(limit=-6)}FAILED: {name}", file=sys.stderr)
+            failed, state.lost = True, None
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,57 @@
+"""A stand-in for a device's own transport, such as NCCL. It refuses host tensors, and sends the rest through gloo."""
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import _create_work_from_future
+
+from plugins.stand_in import HOST, DeviceTensor, state
+
+NAME = "stand_in_ccl"
+
+
+def _inner(tensors):
+    if state.is_unwrapped:
+        return tensors
+    for tensor in tensors:
+        if not isinstance(tensor, DeviceTensor):
+            raise RuntimeError(f"{NAME} was given a tensor on the CPU")
+        if not tensor.is_contiguous():
+            raise ValueError("Tensors must be contiguous")
+    return [tensor.inner for tensor in tensors]
+
+
+def _finished(work, tensors):
+    work.wait()
+    future = torch.futures.Future()
+    future.set_result(tensors)
+    return _create_work_from_future(future)
+
+
+class Transport(dist.ProcessGroup):
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        # For the other collectives, which only DTensor calls.
+        self._register_backend(HOST, self.BackendType.GLOO, self._gloo)
+
+    def getBackendName(self):
+        return NAME
+
+    def getGroupName(self):
+        return self._name
+
+    def setGroupName(self, name):
+        self._name = name
+
+    def allreduce(self, tensors, opts):
+        return _finished(self._gloo.allreduce(_inner(tensors), opts), tensors)
+
+    def broadcast(self, tensors, opts):
+        return _finished(self._gloo.broadcast(_inner(tensors), opts), tensors)
+
+    def allgather(self, outputs, tensors, opts):
+        return _finished(self._gloo.allgather([_inner(each) for each in outputs], _inner(tensors)), outputs[0])
+
+
+def install():
+    dist.Backend.register_backend(NAME, Transport, devices=[state.name])
