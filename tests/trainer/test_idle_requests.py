@@ -100,7 +100,7 @@ def test_a_transform_that_needs_a_removed_column_is_refused_before_training():
 
 
 def test_a_transform_that_would_use_a_removed_column_warns():
-    rows = transformed(lambda batch: {"input_ids": batch.get("extra", batch["input_ids"]), "labels": batch["labels"]})
+    rows = transformed(lambda batch: {**batch, "input_ids": batch.get("extra", batch["input_ids"])})
     with pytest.warns(AnychipWarning, match="another 'input_ids'.*remove_unused_columns=False"):
         build(CLASSIFY.model("bert"), plain()).evaluate(rows)
 
