@@ -15,10 +15,13 @@ import pluggy
 
 from anychip.contracts import (
     ArgumentSpec,
+    AttentionOffer,
     Backend,
     BackendSpec,
     CollectivesOffer,
     ModelParallelOffer,
+    OptimizerOffer,
+    OptionsSpec,
     PrecisionOffer,
     Processes,
     SpeedupOffer,
@@ -84,6 +87,30 @@ def anychip_speedups(backend: Backend) -> Sequence[SpeedupOffer] | None:
     """Offer faster ways to compute a pass. The core uses each one that it finds exact for the model and its loss.
 
     Called once for each `Runtime`, unless `speedups` is false.
+    """
+
+
+@hookspec
+def anychip_attention_kernels(backend: Backend) -> Sequence[AttentionOffer] | None:
+    """Offer kernels that take the place of torch's `scaled_dot_product_attention`, in any precision and layout.
+
+    Called once for each `Runtime`.
+    """
+
+
+@hookspec
+def anychip_optimizer_kernels(backend: Backend) -> Sequence[OptimizerOffer] | None:
+    """Offer kernels that take an optimizer's steps, in any precision and layout.
+
+    Called once for each `Runtime`.
+    """
+
+
+@hookspec
+def anychip_options() -> Sequence[OptionsSpec] | None:
+    """Declare a plugin's own settings. Its factories find them, checked and typed, in `context.plugin_options`.
+
+    Called once for each `Runtime`.
     """
 
 

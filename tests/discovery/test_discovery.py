@@ -62,6 +62,27 @@ def test_training_goes_on_beside_broken_plugins(tmp_path, monkeypatch):
         Runtime(backend="missing")
 
 
+def test_a_plugin_for_a_later_release_loses_only_the_hooks_that_are_unknown():
+    class Later:
+        @anychip.hookimpl
+        def anychip_backends(self):
+            return [spec("later")]
+
+        @anychip.hookimpl
+        def anychip_teleporters(self, backend): ...
+
+        @anychip.hookimpl
+        def anychip_precisions(self, backend, mesh): ...
+
+        @anychip.hookimpl(optionalhook=True)
+        def anychip_time_machines(self): ...
+
+    with pytest.warns(anychip.AnychipWarning, match="Its other hooks are used") as caught:
+        anychip.register(Later)
+    assert [str(each.message).split("'")[3] for each in caught] == ["mesh", "anychip_teleporters"]
+    assert Runtime().backend.name == "later"
+
+
 def test_importing_and_listing_load_no_torch():
     code = (
         "import sys, anychip, anychip.portable; from anychip.cli import main; main(['backends']); print(*sys.modules)"

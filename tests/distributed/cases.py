@@ -8,6 +8,7 @@ _MODULES = (
     "communication",
     "layouts",
     "loops",
+    "kernels",
     "data",
     "refusals",
     "faults",

@@ -1,12 +1,12 @@
 """The MPS backend's decisions, on a made-up Mac and a stand-in for `torch.mps` with its real signatures."""
 
+import itertools
 import os
 import platform
 from unittest import mock
 
 import pytest
 import torch
-from torch.torch_version import TorchVersion
 from torch.utils import checkpoint
 
 from anychip import AnychipError, Runtime
@@ -23,7 +23,7 @@ GIB = 2**30
 
 @pytest.fixture
 def mac(monkeypatch):
-    def install(processor="arm64", macos="15.1", version="2.13.0", sysctl=("hw.optional.arm.FEAT_BF16",)):
+    def install(processor="arm64", macos="15.1", sysctl=("hw.optional.arm.FEAT_BF16",)):
         system = mock.create_autospec(platform)
         system.system.return_value, system.machine.return_value = "Darwin", processor
         system.mac_ver.return_value = (macos, ("", "", ""), processor)
@@ -33,10 +33,7 @@ def mac(monkeypatch):
         mps.recommended_max_memory.return_value, mps.driver_allocated_memory.return_value = 10 * GIB, GIB
         mps.get_rng_state.return_value = torch.tensor([7], dtype=torch.uint8)
         # Only the backend sees it, and the device that it names is the CPU.
-        known = {"float16": torch.float16, "bfloat16": torch.bfloat16, "__version__": TorchVersion(version)}
         seen = mock.Mock(wraps=torch, mps=mps, backends=mock.Mock(mps=flags), device=lambda *_: torch.device("cpu"))
-        for name, value in known.items():
-            setattr(seen, name, value)
         monkeypatch.setattr("anychip_mps.backend.torch", seen)
         monkeypatch.setattr(MpsBackend, "module", mps)
         return mps
@@ -67,7 +64,8 @@ def test_it_is_chosen_automatically_and_the_old_switches_work(mac):
     assert can.needs_verification
     assert (runtime.backend.name, os.environ["PYTORCH_ENABLE_MPS_FALLBACK"]) == ("mps", "1")
     assert "too late" in runtime.plan["PYTORCH_ENABLE_MPS_FALLBACK"].reason
-    assert not (can.pinned_memory or can.non_blocking_copies or can.fused_optimizers or can.float64)
+    assert not (can.pinned_memory or can.non_blocking_copies or can.float64)
+    assert can.fused_optimizers
     assert runtime.backend.is_out_of_memory(RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"))
     for switch, name in {"use_mps_device": "mps", "use_cpu": "cpu", "no_cuda": "cpu"}.items():
         assert build(CLASSIFY.model("bert"), extended(**{switch: True})).runtime.backend.name == name
@@ -96,22 +94,27 @@ def test_several_processes_are_refused(mac, monkeypatch):
         Runtime()
 
 
-def test_precision_follows_the_chip_and_torch(mac):
+def test_precision_follows_the_chip(mac):
     mac()
     assert Runtime(precision="auto").precision == "bf16"
     mac(sysctl=[])
     assert Runtime(precision="auto").precision == "fp16"
-    mac(version="2.12.1")
-    assert Runtime(precision="auto").precision == "fp32"
-    with pytest.raises(AnychipError, match="sees future tokens"):
-        Runtime(precision="fp16")
-    with pytest.raises(AnychipError, match="dtype=torch.float32"):
-        build(CLASSIFY.model("llama").bfloat16(), plain())
+
+
+def test_half_precision_never_reaches_the_fused_attention_kernel(mac, monkeypatch):
+    mac()
+    expected = oracle.evaluate(CLASSIFY.model("llama"), CLASSIFY.rows(4))
+    fused = mock.create_autospec(torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused)
+    rows, args = CLASSIFY.rows(4), extended(bf16=True, verify=False)
+    trainer = build(CLASSIFY.model("llama").bfloat16(), args, rows)
+    assert trainer.train().training_loss == pytest.approx(expected, rel=0.02)
+    assert (fused.call_count, trainer.plan["attention"].value) == (0, "plain operations")
 
 
 def test_training_buckets_lengths_and_clears_caches_under_pressure(mac):
     mps = mac()
-    mps.driver_allocated_memory.side_effect = [GIB, 9 * GIB, GIB]
+    mps.driver_allocated_memory.side_effect = itertools.chain([GIB, 9 * GIB], itertools.repeat(GIB))
     rows, model, expected, lengths = CLASSIFY.rows(12, longest=40), CLASSIFY.model("bert"), CLASSIFY.model("bert"), []
     model.classifier.weight.data = model.classifier.weight.data.t().contiguous().t()
     model.bert.embeddings.word_embeddings.register_forward_hook(lambda _, ids, __: lengths.append(ids[0].shape[1]))

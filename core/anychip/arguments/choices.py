@@ -22,13 +22,25 @@ class Choices(dict[str, Choice]):
     def choose(self, source: str, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             earlier = self.setdefault(name, Choice(value, source))
-            if name == "backend_options" and all(earlier.value.get(key, new) == new for key, new in value.items()):
-                self[name] = Choice({**earlier.value, **value}, earlier.source)
+            if name.endswith("_options") and (joined := _joined(earlier.value, value)) is not None:
+                self[name] = Choice(joined, earlier.source)
             elif earlier.value != value:
                 raise SettingError(
                     f"{earlier.source} asks for {name}={earlier.value!r}, but {source} asks for {value!r}. "
                     "Remove one of them."
                 )
+
+
+def _joined(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Join two nested sets of options, unless they contradict each other."""
+    joined = {**first, **second}
+    for key in first.keys() & second.keys():
+        if first[key] != second[key]:
+            nested = isinstance(first[key], Mapping) and isinstance(second[key], Mapping)
+            if (inner := _joined(first[key], second[key]) if nested else None) is None:
+                return None
+            joined[key] = inner
+    return joined
 
 
 def refuse(setting: str, remedy: str) -> SettingError:

@@ -44,7 +44,7 @@ def read_config(setting: Mapping[str, object] | str | os.PathLike[str]) -> dict[
 
 def deepspeed_values(config: Mapping[str, object]) -> dict[str, object]:
     """Translate a configuration. Under "deepspeed_repeats" are its values that the arguments must agree with."""
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {"implies_master_weights": True}
     for key, section in guess_types(dict(config)).items():
         if key in ("zero_optimization", "tensor_parallel", *_HALF_PRECISIONS) and not isinstance(section, Mapping):
             raise SettingError(f'DeepSpeed\'s {key!r} is {section!r}. Give an object, such as {{"stage": 1}}.')

@@ -42,7 +42,7 @@ def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, o
         raise refuse("fsdp_config['xla']", "Remove it: the backend decides how to shard.")
     if config.get("ignored_modules"):
         raise refuse("FSDP's ignored_modules", "Remove it: every module is sharded.")
-    values: dict[str, object] = {"fully_shard": "no_shard" not in options}
+    values: dict[str, object] = {"fully_shard": "no_shard" not in options, "implies_master_weights": True}
     if SWITCH.read(config.get("activation_checkpointing")):
         values["activation_checkpointing"] = True
     return values

@@ -19,6 +19,7 @@ _Names = Annotated[
     AfterValidator(lambda names: names or False),
 ]
 _NAME = Converter[str]("a name", Annotated[_Text, StringConstraints(min_length=1)])
+_AUTO_OR_SWITCH = Converter[object]("'auto', true or false", Switch, Annotated[Literal["auto"], AS_WORD])
 
 #: `Runtime`'s keywords, each with what checks and converts its value, which may be text.
 KEYWORDS: dict[str, Converter[object]] = {
@@ -28,9 +29,11 @@ KEYWORDS: dict[str, Converter[object]] = {
     "tensor_parallel_size": SIZE,
     "tensor_parallel_plan": MAPPING,
     "fully_shard": SWITCH,
-    "verify": Converter("'auto', true or false", Switch, Annotated[Literal["auto"], AS_WORD]),
+    "verify": _AUTO_OR_SWITCH,
     "speedups": Converter("true, false or a list of names", Switch, _Names),
     "backend_options": MAPPING,
+    "plugin_options": MAPPING,
+    "master_weights": _AUTO_OR_SWITCH,
 }
 #: The keywords that `anychip run` was given. Like a `Runtime`'s, they win over a Trainer's arguments.
 FLAGS = Choices()

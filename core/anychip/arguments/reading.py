@@ -10,7 +10,7 @@ from anychip.arguments.deepspeed import deepspeed_values, read_config
 from anychip.arguments.foreign_sharding import fsdp_values, parallelism_values, sharded_ddp_values, words
 from anychip.arguments.keywords import KEYWORDS, keyword_choices
 from anychip.contracts import ArgumentSpec, Request
-from anychip.errors import AnychipError, SettingError, describe
+from anychip.errors import AnychipError, SettingError, describe, suggestion, warn
 
 # For each argument that the loop cannot honour: the values at which it asks for nothing, and the alternative.
 _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
@@ -34,6 +34,8 @@ REFUSED_VALUES = {
 _SAMPLING = ("random", "sequential", "group_by_length", "batch_rebalance")
 # optimum-neuron has these two with our meaning.
 _SHARED_KEYWORDS = ("zero_1", "tensor_parallel_size")
+#: The keys of a vendor's `meaning` that something reads.
+_MEANINGFUL = {*Request.__dataclass_fields__, "activation_checkpointing", "compile", "data_parallel_size"}
 
 
 def argument_choices(args: TrainingArguments, vendor_arguments: Iterable[ArgumentSpec]) -> Choices:
@@ -63,7 +65,7 @@ def argument_choices(args: TrainingArguments, vendor_arguments: Iterable[Argumen
 
 def _meaning(vendor: ArgumentSpec, value: object) -> dict[str, object]:
     try:
-        return dict(vendor.meaning(value))
+        meant = dict(vendor.meaning(value))
     except AnychipError:
         raise
     except Exception as error:
@@ -71,6 +73,12 @@ def _meaning(vendor: ArgumentSpec, value: object) -> dict[str, object]:
             f"The plugin that reads the argument {vendor.name} failed on {value!r} ({describe(error)}). "
             "Correct the value, or upgrade the plugin."
         ) from error
+    for key in meant.keys() - _MEANINGFUL:
+        warn(
+            f"The plugin that reads the argument {vendor.name} takes it to mean {key}={meant[key]!r}, which this "
+            f"anychip does not know and ignores.{suggestion(str(key), _MEANINGFUL)} Upgrade anychip or the plugin."
+        )
+    return meant
 
 
 def our_keyword(args: TrainingArguments, name: str) -> object:

@@ -8,7 +8,9 @@ import torch
 from anychip.batching.tensors import map_tensors, to_host
 from anychip.checkpoints.files import Contents
 from anychip.errors import CheckpointError
-from anychip.layout.placed_optimizer import PlacedOptimizer, optimized_weights, scatter_state
+from anychip.layout.master_weights import MASTER
+from anychip.layout.optimizer_kinds import optimized_weights
+from anychip.layout.placed_optimizer import PlacedOptimizer, scatter_state
 
 # These describe how a step is computed here, not the training.
 _LOCAL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -87,6 +89,12 @@ class OptimizerState:
                 own = map_tensors(torch.clone, saved["state"].get(places[name][1], {}))
                 states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
         states = {index: state for index, state in states.items() if state}
+        masters = self._placed.masters
+        masters.continue_from(saved["state"])
+        # Without its master weight, a weight's state is of the weight's own type, as torch makes it on loading.
+        narrowed = {i for i, state in states.items() if MASTER in state and not masters.covers(self._parameters[i])}
+        for index in narrowed:
+            del states[index][MASTER]
 
         origins: list[int | None] = []
         for position, group in enumerate(current["param_groups"]):
@@ -101,8 +109,8 @@ class OptimizerState:
         self._optimizer.load_state_dict(
             {**others, "state": {**states, **shared}, "param_groups": current["param_groups"]}
         )
-        for index, state in states.items() if saved.get("weight_dtypes") == self._dtypes else ():
-            _undo_rounding(self._optimizer.state[self._parameters[index]], state)
+        for index in states.keys() - narrowed if saved.get("weight_dtypes") == self._dtypes else ():
+            _undo_rounding(self._optimizer.state[self._parameters[index]], states[index])
         return origins
 
     def not_yet_added(self, saved: Contents) -> set[str]:

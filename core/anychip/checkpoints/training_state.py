@@ -16,6 +16,8 @@ from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placed_optimizer import PlacedOptimizer
 from anychip.randomness import RngState, rng_state
 
+_PRECISION = "precision.pt"
+
 
 @dataclass(frozen=True)
 class TrainingState:
@@ -36,6 +38,8 @@ class TrainingState:
             contents[files.SCHEDULER] = self.scheduler.state_dict()
         if loss_scale is not None:
             contents[files.LOSS_SCALE] = loss_scale.state_dict()
+        if precision_state := self.model.precision.implementation.state_dict():
+            contents[_PRECISION] = {"name": self.model.precision.name, "state": to_host(precision_state)}
         if self.optimizer and not self.optimizer.has_usual_state:
             # It is never sharded, so one rank's is complete.
             contents[files.OPTIMIZER] = to_host(self.optimizer.optimizer.state_dict()) if commits else {}
@@ -52,7 +56,8 @@ class TrainingState:
         With `awaits_callbacks`, parameters that the saved run added to its optimizer are left for `finish_loading`,
         since the callback that added them may do so again.
         """
-        world, loss_scale = self.model.mesh.world, self.model.precision.loss_scale
+        world, precision = self.model.mesh.world, self.model.precision
+        loss_scale = precision.loss_scale
         schedule = files.load(folder / files.SCHEDULER) if self.scheduler is not None else {}
         if self.optimizer is not None:
             schedule = self._restore_optimizer(self.optimizer, _load_optimizer(folder), schedule)
@@ -62,6 +67,8 @@ class TrainingState:
             self.optimizer.finish_loading()
         if loss_scale is not None and (folder / files.LOSS_SCALE).exists():
             loss_scale.load_state_dict(files.load(folder / files.LOSS_SCALE))
+        if (folder / _PRECISION).exists() and (saved := files.load(folder / _PRECISION))["name"] == precision.name:
+            precision.implementation.load_state_dict(saved["state"])
         # A rank that the saved run did not have takes rank 0's generators.
         paths = (folder / name for name in (_rng_file(world.rank, world.size), _rng_file(0, 1), _rng_file(0, 2)))
         return next((files.load(path) for path in paths if path.exists()), None)

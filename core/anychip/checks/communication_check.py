@@ -22,7 +22,7 @@ class _CollectiveWatch(TorchDispatchMode):
 
 def communicates(objective: Objective, batch: Batch) -> bool:
     """All ranks call this with the same batch."""
-    probe, watch = Probe(objective), _CollectiveWatch()  # type: ignore[no-untyped-call]
+    probe, watch = Probe(objective, mixed=True), _CollectiveWatch()  # type: ignore[no-untyped-call]
     sample = collated_again([batch], objective.collate, objective.placed.mesh) or next(samples(batch), None)
     with suppress(PassFailed):
         probe.measure(sample.halves[0] if sample else batch, lambda: watch)

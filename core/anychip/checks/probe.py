@@ -12,10 +12,12 @@ from torch import nn
 
 from anychip.attributes import replaced
 from anychip.batching.tensors import Batch, map_tensors, same_values
+from anychip.checks.index_guard import IndexGuard
 from anychip.checks.objective import Objective
 from anychip.errors import describe
+from anychip.layout.device_scope import on_the_host
 from anychip.layout.forward_scope import ContextFactory
-from anychip.layout.placed_optimizer import optimized_weights
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.together import failing_together
 from anychip.randomness import restoring_rng, rng_state
 
@@ -43,13 +45,14 @@ class PassFailed(Exception):
 class Probe:
     """An objective on its placed model, or on a host model. All ranks make the same calls, and get the same answers."""
 
-    def __init__(self, objective: Objective, host_model: nn.Module | None = None) -> None:
-        self.objective = objective
+    def __init__(self, objective: Objective, host_model: nn.Module | None = None, *, mixed: bool = False) -> None:
+        """With `mixed`, its passes are in the run's precision and not in fp32."""
+        self.objective, self._mixed = objective, mixed
         self.placed = placed = objective.placed
         self.on_host = host_model is not None
         self.model = placed.model if host_model is None else host_model
         self.world = placed.mesh.world
-        self.tolerance = _HALF_PRECISION_TOLERANCE if placed.has_half_precision_weights else _TOLERANCE
+        self.tolerance = _HALF_PRECISION_TOLERANCE if mixed or placed.has_coarse_weights else _TOLERANCE
         #: Whether a pass drew random numbers although dropout was off, as NEFTune does.
         self.drew_noise = False
         #: Set to run in evaluation mode, which silences most such noise.
@@ -59,11 +62,13 @@ class Probe:
     @contextmanager
     def undisturbed(self, *, mixed: bool = False) -> Iterator[None]:
         """The context of one pass: without dropout, in fp32 unless `mixed`, and leaving no trace but gradients."""
-        objective, backend = self.objective, self.placed.backend
-        with restoring_rng(backend), repeatable(self.model), objective.probing(), ExitStack() as in_fp32:
-            if not mixed:
-                in_fp32.enter_context(self.placed.precision.suspended())
-                in_fp32.enter_context(nullcontext() if self.on_host else backend.exact())
+        objective, backend, precision = self.objective, self.placed.backend, self.placed.precision
+        with restoring_rng(backend), repeatable(self.model), objective.probing(), ExitStack() as stack:
+            stack.enter_context(precision.restoring_state() if mixed else precision.suspended())
+            if self.on_host:
+                stack.enter_context(on_the_host())
+            elif not mixed:
+                stack.enter_context(backend.exact())
             objective.set_mode(self.model)
             if self.in_evaluation_mode:
                 self.model.eval()
@@ -87,8 +92,22 @@ class Probe:
         """Compute something from a copy of the batch, and put back the gradients that the weights had."""
         weights = [*self.model.parameters(), *optimized_weights(self.objective.optimizer)]
         hidden = self.placed.hidden_from_data_parallel()
-        with self.failing_together(), gradients_set_aside(weights), hidden, self.undisturbed(), around():
+        with (
+            self.failing_together(),
+            gradients_set_aside(weights),
+            hidden,
+            self.undisturbed(mixed=self._mixed),
+            self.objective.autocast() if self._mixed else nullcontext(),
+            self._surviving_bad_indices(),
+            around(),
+        ):
             return compute(map_tensors(torch.clone, batch))
+
+    def _surviving_bad_indices(self) -> AbstractContextManager[object]:
+        """transformers' own losses know the labels that a sample is given, and the host raises by itself."""
+        backend = self.placed.backend
+        is_safe = self.on_host or backend.device == HOST or backend.capabilities.lazy
+        return nullcontext() if is_safe or not self.objective.label_rules.custom_loss else IndexGuard()  # type: ignore[no-untyped-call]
 
     def measure(self, batch: Batch, around: ContextFactory = nullcontext) -> torch.Tensor:
         """A sketch of the batch's gradients in training, and its loss in evaluation."""
@@ -152,6 +171,8 @@ def _probes(objective: Objective) -> Iterator[Probe]:
         on_host |= {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in model.parameters()}
         yield Probe(objective, copy.deepcopy(model, on_host))
     yield Probe(objective)
+    if placed.precision.name != "fp32":  # Kernels such as flash attention refuse fp32.
+        yield Probe(objective, mixed=True)
 
 
 @contextmanager

@@ -26,7 +26,9 @@ Run a training script, unchanged, with its Trainers on anychip. The options win 
   --nproc N                    Train in N processes on this machine, through torchrun
   --backend NAME               Default: the available one of highest priority
   --backend-options JSON       The backend's own settings
+  --plugin-options JSON        Other plugins' settings, by their names
   --precision NAME             fp32, bf16, fp16, auto, or any other that a plugin offers
+  --master-weights [auto]      Update half-precision weights through fp32 copies
   --zero-1                     Shard the optimizer's state over the ranks
   --fully-shard                Shard weights, gradients and optimizer state over the ranks
   --tensor-parallel-size N     Shard each layer over this many ranks
@@ -34,7 +36,7 @@ Run a training script, unchanged, with its Trainers on anychip. The options win 
   --verify [auto|true|false]   Check the device against the CPU before training
   --speedups [NAMES|false]     Default: those measured to gain"""
 #: The options that may stand without a value, and that `--no-` turns off.
-_SWITCHES = ("zero_1", "fully_shard", "verify", "speedups")
+_SWITCHES = ("zero_1", "fully_shard", "verify", "speedups", "master_weights")
 
 
 def run(words: list[str]) -> int:

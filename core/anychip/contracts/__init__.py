@@ -6,23 +6,37 @@ and a new field or method always has a default.
 
 from anychip.contracts.backend import API_VERSION, Availability, Backend, BackendSpec, Capabilities
 from anychip.contracts.collectives import Collectives, DataParallel, Groups, Reduction
-from anychip.contracts.context import BackendContext, Context, ShardingContext, SpeedupContext
+from anychip.contracts.context import (
+    AttentionContext,
+    BackendContext,
+    Context,
+    OptimizerContext,
+    ShardingContext,
+    SpeedupContext,
+)
+from anychip.contracts.kernels import AttentionCall, AttentionKernel, OptimizerKernel, WeightUpdate
 from anychip.contracts.offers import (
+    AttentionOffer,
     CollectivesOffer,
     ModelParallelOffer,
+    OptimizerOffer,
     PrecisionOffer,
     SpeedupOffer,
     Support,
     Zero1Offer,
 )
 from anychip.contracts.precision import Precision
-from anychip.contracts.request import ArgumentSpec, DataParallelOptions, Processes, Request
+from anychip.contracts.request import ArgumentSpec, DataParallelOptions, OptionsSpec, Processes, Request
 from anychip.contracts.sharding import ModelParallel, Zero1
 from anychip.contracts.speedup import Pass, Speedup
 
 __all__ = [
     "API_VERSION",
     "ArgumentSpec",
+    "AttentionCall",
+    "AttentionContext",
+    "AttentionKernel",
+    "AttentionOffer",
     "Availability",
     "Backend",
     "BackendContext",
@@ -36,6 +50,10 @@ __all__ = [
     "Groups",
     "ModelParallel",
     "ModelParallelOffer",
+    "OptimizerContext",
+    "OptimizerKernel",
+    "OptimizerOffer",
+    "OptionsSpec",
     "Pass",
     "Precision",
     "PrecisionOffer",
@@ -47,6 +65,7 @@ __all__ = [
     "SpeedupContext",
     "SpeedupOffer",
     "Support",
+    "WeightUpdate",
     "Zero1",
     "Zero1Offer",
 ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ class Context:
     request: Request
     processes: Processes
     plan: Plan
+    #: By the name of each `OptionsSpec`, an instance of its class, filled from the user's `plugin_options`.
+    plugin_options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,3 +55,17 @@ class SpeedupContext(Context):
     training: bool
     #: Nothing but the loss is read from the model's output.
     loss_only: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionContext(Context):
+    """The argument of an attention kernel's factory."""
+
+    model: torch.nn.Module
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerContext(Context):
+    """The argument of an optimizer kernel's factory."""
+
+    optimizer: torch.optim.Optimizer

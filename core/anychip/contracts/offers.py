@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anychip.contracts.collectives import Collectives
-from anychip.contracts.context import Context, ShardingContext, SpeedupContext
+from anychip.contracts.context import AttentionContext, Context, OptimizerContext, ShardingContext, SpeedupContext
+from anychip.contracts.kernels import AttentionKernel, OptimizerKernel
 from anychip.contracts.precision import Precision
 from anychip.contracts.sharding import ModelParallel, Zero1
 from anychip.contracts.speedup import Speedup
@@ -62,3 +63,25 @@ class SpeedupOffer(Offer):
     default: bool = False
     #: Called for each training and evaluation. Returns the speed-up, or why it does not suit the model.
     create: Callable[[SpeedupContext], Speedup | str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelOffer(Offer):
+    """Offers a kernel. The one of highest priority that suits the model or the optimizer is used."""
+
+    #: What the kernel is for, as the plan shows it.
+    reason: str
+    #: With `verify="auto"`, a run is checked against the CPU even if its backend does not ask for that.
+    needs_verification: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionOffer(KernelOffer):
+    #: Called once for each model. Returns the kernel, why it does not suit the model, or `None` if it is not needed.
+    create: Callable[[AttentionContext], AttentionKernel | str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOffer(KernelOffer):
+    #: Called once for each optimizer. Returns the kernel, why it does not suit that, or `None` if it is not needed.
+    create: Callable[[OptimizerContext], OptimizerKernel | str | None]

@@ -1,6 +1,13 @@
 """The precision contract."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Precision:
@@ -15,3 +22,21 @@ class Precision:
     def autocast(self) -> AbstractContextManager[object]:
         """Return the context in which a forward pass runs. Such contexts may be nested."""
         return nullcontext()
+
+    def convert(self, model: torch.nn.Module) -> None:
+        """Replace modules in place, before the model is sharded. Called once for each model and `Runtime`.
+
+        Parameters must keep their names. Outside `autocast()` the new modules must compute as the old ones did,
+        since the core's checks of a loss need full precision. Modules that an earlier `Runtime` has converted for
+        this precision must be taken over as they are.
+        """
+
+    def after_step(self, model: torch.nn.Module) -> None:
+        """Bring scaling factors and the like up to date. Called after each optimizer step that was not skipped."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must keep, as tensors and plain data. It must be the same on every rank."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. Its tensors may have been moved to the host."""

@@ -18,6 +18,8 @@ class Request:
     verify: bool | str = "auto"
     speedups: bool | tuple[str, ...] | None = None
     backend_options: Mapping[str, Any] = field(default_factory=dict)
+    plugin_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    master_weights: bool | str = "auto"
     #: The torch device type that the arguments require, which selects the backend.
     device_type: str | None = None
     #: The process-group backend that the arguments name, such as "gloo".
@@ -57,3 +59,12 @@ class ArgumentSpec:
     type: type = bool
     #: What the plan says about the argument, if it does not simply become a field of `Request`.
     note: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionsSpec:
+    """A plugin's own settings, which users give as `plugin_options={name: {...}}`."""
+
+    name: str
+    #: A data class whose fields, each with a default, are the settings.
+    options: type

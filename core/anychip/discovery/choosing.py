@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from anychip.contracts import (
+    AttentionOffer,
     CollectivesOffer,
     Context,
     ModelParallelOffer,
+    OptimizerOffer,
     Precision,
     PrecisionOffer,
     SpeedupOffer,
@@ -117,6 +119,21 @@ def choose_speedups(context: Context, asked_by: str | None) -> list[SpeedupOffer
     reason = "a Trainer uses those that it finds exact" if rivals else f"no plugin offers any for {backend}"
     context.plan.record("speedups", f"{len(chosen)} to try" if chosen else "none", reason)
     return sorted(chosen, key=lambda offer: -offer.priority)
+
+
+def rank_attention_kernels(context: Context) -> list[AttentionOffer]:
+    return _ranked(_collect("anychip_attention_kernels", AttentionOffer, context), "an attention kernel")
+
+
+def rank_optimizer_kernels(context: Context) -> list[OptimizerOffer]:
+    return _ranked(_collect("anychip_optimizer_kernels", OptimizerOffer, context), "an optimizer kernel")
+
+
+def _ranked(collected: Collected[T], what: str) -> list[T]:
+    """Order the offers by priority, the highest first."""
+    priorities = sorted({found.offer.priority for found in collected.offers}, reverse=True)
+    levels = ([found for found in collected.offers if found.offer.priority == each] for each in priorities)
+    return [highest_priority(level, what, _TIE_REMEDY).offer for level in levels]
 
 
 def _collect(hook: str, kind: type[T], context: Context) -> Collected[T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import keyword
 import os
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any, Generic, TypeVar
 import pluggy
 
 from anychip import hookspecs
-from anychip.contracts import ArgumentSpec, BackendSpec, Processes
+from anychip.contracts import ArgumentSpec, BackendSpec, OptionsSpec, Processes
 from anychip.contracts.offers import Offer
 from anychip.errors import BackendError, describe, suggestion, warn
 
@@ -56,12 +57,35 @@ class Collected(Generic[T]):
         return "".join(f"\nThe {source} {reason}" for source, reason in self.failures.items())
 
 
+class _Manager(pluggy.PluginManager):
+    """Passes over the hooks that this release cannot call, which a plugin may have for a later one."""
+
+    def __init__(self) -> None:
+        super().__init__("anychip")
+        self.add_hookspecs(hookspecs)
+        #: Those of the plugin that is being registered.
+        self.passed_over: list[str] = []
+
+    def parse_hookimpl_opts(self, plugin: object, name: str) -> pluggy.HookimplOpts | None:
+        if (options := super().parse_hookimpl_opts(plugin, name)) is None:
+            return None
+        known = {hook: spec for hook, spec in vars(hookspecs).items() if hook.startswith("anychip_")}
+        if (hook := options.get("specname") or name) not in known:
+            self.passed_over += [f"unknown hook {hook!r}.{suggestion(hook, known)}"] * (not options.get("optionalhook"))
+            return None
+        parameters = inspect.signature(getattr(plugin, name)).parameters.values()
+        required = {each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL}
+        if unknown := sorted(required - {"self", *inspect.signature(known[hook]).parameters}):
+            self.passed_over.append(f"unknown argument {unknown[0]!r} of the hook {hook!r}.")
+            return None
+        return options
+
+
 class Registry:
     """The plugins of this process, and what went wrong with those that are broken."""
 
     def __init__(self) -> None:
-        self._manager = pluggy.PluginManager("anychip")
-        self._manager.add_hookspecs(hookspecs)
+        self._manager = _Manager()
         self._plugins: dict[PluginSource, object] = {}
         #: For each plugin that was turned away, the reason.
         self.rejected: dict[PluginSource, str] = {}
@@ -98,17 +122,20 @@ class Registry:
         if self._manager.is_registered(plugin):
             return
         self._remove(source)
+        self._manager.passed_over = passed_over = []
         try:
             self._plugins[source] = plugin = plugin() if isinstance(plugin, type) else plugin
             self._manager.register(plugin, name=str(source))
-            self._manager.check_pending()
             if not self._manager.get_hookcallers(plugin):
-                raise ValueError("it implements no hook; mark each with @anychip.hookimpl")
+                raise ValueError(" ".join(passed_over) or "it implements no hook; mark each with @anychip.hookimpl")
         except PLUGIN_FAULTS as error:
             self._remove(source)
             self.rejected[source] = (
                 f"failed validation ({describe(error)}). Fix it, or upgrade anychip if it needs a newer one."
             )
+        else:
+            for problem in passed_over:
+                warn(f"The {source} has an {problem} Its other hooks are used. To use this one, upgrade anychip.")
 
     def _remove(self, source: PluginSource) -> None:
         for table in (self._plugins, self.rejected, self.faults):
@@ -148,11 +175,11 @@ def _validate(offer: Any) -> None:
         raise TypeError("an offer's name must be a string, and its priority an integer")
     if isinstance(offer, ArgumentSpec) and (not offer.name.isidentifier() or keyword.iskeyword(offer.name)):
         raise TypeError(f"the argument's name {offer.name!r} is not an identifier")
-    if isinstance(offer, BackendSpec):
-        if not all(isinstance(text, str) for item in offer.environment.items() for text in item):
-            raise TypeError("a backend's environment must map strings to strings")
-        if offer.options is not None and not is_dataclass(offer.options):
-            raise TypeError("a backend's options must be a data class")
+    environment = offer.environment if isinstance(offer, BackendSpec) else {}
+    if not all(isinstance(text, str) for item in environment.items() for text in item):
+        raise TypeError("a backend's environment must map strings to strings")
+    if isinstance(offer, BackendSpec | OptionsSpec) and offer.options is not None and not is_dataclass(offer.options):
+        raise TypeError("options must be a data class")
 
 
 def _offers_in(answer: Any, kind: type[T]) -> list[T]:

@@ -1,8 +1,10 @@
 """The run's precision, with its loss scale and a way to suspend it."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -21,20 +23,43 @@ class MixedPrecision:
         self.name = name
         self.implementation = implementation
         self.loss_scale = LossScale() if implementation.needs_loss_scaling else None
+        #: The models that the implementation has converted.
+        self.converted: WeakSet[nn.Module] = WeakSet()
 
     @property
     def scale(self) -> float:
         """The factor on the loss, and so on the gradients until they are unscaled."""
         return self.loss_scale.scale if self.loss_scale else 1.0
 
+    @property
+    def converts_modules(self) -> bool:
+        return type(self.implementation).convert is not Precision.convert
+
+    @contextmanager
+    def restoring_state(self) -> Iterator[None]:
+        """A context whose passes leave no trace in the precision's state."""
+        state = copy.deepcopy(self.implementation.state_dict())
+        try:
+            yield
+        finally:
+            if state:
+                self.implementation.load_state_dict(state)
+
     def autocast(self) -> AbstractContextManager[object]:
         return self.implementation.autocast()
 
     @contextmanager
-    def autocast_forward(self, model: nn.Module) -> Iterator[None]:
-        """Autocast only the model's forward pass, with outputs in fp32, as the stock Trainer does."""
-        scope = ForwardScope(self.autocast, partial(map_tensors, widened))
-        with nullcontext() if self.name == "fp32" else scope.attach(model):
+    def autocast_forward(self, model: nn.Module, wrapper: nn.Module | None = None) -> Iterator[None]:
+        """Autocast only the model's forward pass, with outputs in fp32, as the stock Trainer does.
+
+        A `wrapper` enters autocast in the model's place, so that `torch.compile` need not trace the entering.
+        """
+        outer = ForwardScope(self.autocast, partial(map_tensors, widened))
+        inner = ForwardScope(self.autocast, partial(map_tensors, widened), unless_inside=outer)
+        with ExitStack() as hooks:
+            if self.name != "fp32":
+                hooks.enter_context(inner.attach(model))
+                hooks.enter_context(nullcontext() if wrapper is None or wrapper is model else outer.attach(wrapper))
             yield
 
     def suspended(self) -> AbstractContextManager[None]:

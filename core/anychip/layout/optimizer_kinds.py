@@ -21,6 +21,10 @@ _KNOWN_PACKAGES = ("torch.optim.", "transformers.", "bitsandbytes.", "torchao.")
 _PROBED_STEPS, _PROBED_WIDTH = 3, 4
 
 
+def optimized_weights(optimizer: Optimizer | None) -> list[torch.Tensor]:
+    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
+
+
 def has_usual_state(optimizer: Optimizer) -> bool:
     """Whether its state dict is torch's, which says what belongs to which weight. Single values may be beside it."""
     try:
@@ -37,14 +41,22 @@ def has_usual_state(optimizer: Optimizer) -> bool:
     )
 
 
-def why_not_zero_1(optimizer: Optimizer) -> str | None:
-    """Why a rank cannot be left to update only some of the weights, or `None` if it can."""
+def why_no_master_weights(optimizer: Optimizer) -> str | None:
+    """Why other tensors cannot take the weights' place for the time of a step, or `None` if they can."""
     if not has_usual_state(optimizer):
         return "its state_dict does not say which state belongs to which weight"
-    if type(optimizer).__module__.startswith(_KNOWN_PACKAGES) and not isinstance(optimizer, LBFGS):
-        return None
-    if method := next(filter(lambda name: _is_own_action(optimizer, name), dir(type(optimizer))), None):
-        return f"its {method}() may change weights outside step(), from state that only one rank would have"
+    if isinstance(optimizer, LBFGS):
+        return "it keeps one state for all weights"
+    own_actions = (name for name in dir(type(optimizer)) if _is_own_action(optimizer, name))
+    if not _is_known(optimizer) and (method := next(own_actions, None)):
+        return f"its {method}() may change weights outside step()"
+    return None
+
+
+def why_not_zero_1(optimizer: Optimizer) -> str | None:
+    """Why a rank cannot be left to update only some of the weights, or `None` if it can."""
+    if (reason := why_no_master_weights(optimizer)) is not None or _is_known(optimizer):
+        return reason
     if any(isinstance(each, nn.Module) for each in leaves(vars(optimizer))):
         return "it holds a model, so its step cannot be probed on small weights"
     try:
@@ -52,6 +64,10 @@ def why_not_zero_1(optimizer: Optimizer) -> str | None:
     except Exception as error:
         return f"its step could not be probed on small weights ({describe(error)})"
     return None if is_same else "its update of a weight depends on other weights"
+
+
+def _is_known(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(_KNOWN_PACKAGES)
 
 
 def _is_own_action(optimizer: Optimizer, name: str) -> bool:

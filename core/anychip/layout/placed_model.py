@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from anychip.attributes import replaced
-from anychip.contracts import Backend, DataParallel, DataParallelOptions, ModelParallel
+from anychip.contracts import AttentionKernel, Backend, DataParallel, DataParallelOptions, ModelParallel
+from anychip.layout.device_scope import attending_with, device_scope
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
 from anychip.layout.running_statistics import holds_plain_numbers, running_buffers
@@ -39,6 +40,7 @@ class PlacedModel:
     mesh: Mesh
     precision: MixedPrecision
     plan: Plan
+    attention: AttentionKernel | None = None
 
     def __post_init__(self) -> None:
         self._data_parallel: DataParallel | None = None
@@ -52,10 +54,25 @@ class PlacedModel:
     def has_half_precision_weights(self) -> bool:
         return any(weight.dtype in HALF_PRECISION for weight in self.model.parameters())
 
+    @property
+    def has_coarse_weights(self) -> bool:
+        """Whether it computes in less than fp32 even without autocast, as half-precision and quantised weights do."""
+        is_quantised = getattr(self.model, "is_quantized", False)
+        return bool(is_quantised) or any(weight.element_size() < 4 for weight in self.model.parameters())
+
+    @property
+    def needs_device_scope(self) -> bool:
+        return self.attention is not None or getattr(self.backend.running, "__func__", None) is not Backend.running
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Enter the backend's context for computing with the model, unless it is active already."""
-        with nullcontext() if self._is_running else self.backend.running(self.model), replaced(self, _is_running=True):
+        """Enter the backend's context and the kernel's for computing with the model, unless they are active already."""
+        with nullcontext() if self._is_running else device_scope(self._on_device), replaced(self, _is_running=True):
+            yield
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with self.backend.running(self.model), attending_with(self.attention) if self.attention else nullcontext():
             yield
 
     def release_memory(self) -> None:

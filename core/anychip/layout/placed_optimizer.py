@@ -2,24 +2,34 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
-from anychip.contracts import Backend, ModelParallel, Zero1
+from anychip.arguments.choices import Choices
+from anychip.attributes import replaced
+from anychip.contracts import Backend, ModelParallel, OptimizerKernel, Zero1
 from anychip.errors import SettingError, warn
+from anychip.layout.kernel_offers import KernelOffers
+from anychip.layout.kernel_step import step_with_kernel
+from anychip.layout.master_weights import MasterWeights, choose_master_dtypes
 from anychip.layout.mesh import Mesh
-from anychip.layout.optimizer_kinds import has_usual_state, why_not_zero_1
+from anychip.layout.mixed_precision import HALF_PRECISION
+from anychip.layout.optimizer_kinds import has_usual_state, optimized_weights, why_not_zero_1
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placing import SUCCESSOR
+from anychip.layout.rounding_watch import RoundingWatch, compensates_for_rounding
+from anychip.layout.spoilt_weights import SpoiltWeights
 from anychip.layout.together import require_agreement
 from anychip.plan import Plan
+from anychip.portable.step_hooks import hooks_outside
 
 _PLACED = "_anychip_placed"
 _UNSHARDED = ModelParallel()
 _NEED_FULL_WEIGHTS = ("Adafactor", "LBFGS", "Muon")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class PlacedOptimizer:
     optimizer: torch.optim.Optimizer
     mesh: Mesh
@@ -31,8 +41,42 @@ class PlacedOptimizer:
     first_weights: frozenset[torch.Tensor]
     #: If not, only the optimizer itself knows what its state dict holds.
     has_usual_state: bool
+    masters: MasterWeights
+    rounding: RoundingWatch
+    spoilt: SpoiltWeights
+    kernel: OptimizerKernel | None
+    #: The weights that the optimizer has stepped on this rank, which may have left no state.
+    stepped: set[torch.Tensor] = field(default_factory=set)
     #: What is left to do of loading a checkpoint.
     still_to_load: list[Callable[[], None]] = field(default_factory=list)
+
+    def step(self) -> None:
+        """Update the weights from their finished gradients. All ranks call this."""
+        optimizer = self.optimizer
+        with self.rounding.around_update():
+            if self.kernel is None and not self.masters.covered():
+                self.zero_1.step(optimizer)
+                return
+            # ZeRO-1 calls `step` with gradients only for this rank's weights, so only those get master weights.
+            with hooks_outside(optimizer), replaced(optimizer, step=partial(self._step_own_weights, optimizer.step)):
+                self.zero_1.step(optimizer)
+
+    def _step_own_weights(self, own_step: Callable[[], object]) -> None:
+        optimizer, masters = self.optimizer, self.masters
+        updated = {weight for weight in optimized_weights(optimizer) if weight.grad is not None}
+        first = {weight for weight in updated - self.stepped if not optimizer.state.get(weight)}
+        with masters.standing_in() as weight_of:
+            if self.kernel is None:
+                own_step()
+            else:
+                step_with_kernel(
+                    self.kernel,
+                    optimizer,
+                    own_step,
+                    is_first_step=lambda tensor: weight_of.get(tensor, tensor) in first,
+                    local=lambda owner, tensor: masters.local(weight_of.get(owner, owner), tensor),
+                )
+        self.stepped.update(updated)
 
     def finish_loading(self) -> None:
         while self.still_to_load:
@@ -48,12 +92,14 @@ class PlacedOptimizer:
         return self.owners[parameter].sharding if parameter in self.owners else _UNSHARDED
 
 
-def optimized_weights(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
-    return [weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]]
-
-
 def place_optimizer(
-    optimizer: torch.optim.Optimizer, models: Iterable[PlacedModel], backend: Backend, mesh: Mesh, plan: Plan
+    optimizer: torch.optim.Optimizer,
+    models: Iterable[PlacedModel],
+    backend: Backend,
+    mesh: Mesh,
+    kernels: KernelOffers,
+    choices: Choices,
+    plan: Plan,
 ) -> PlacedOptimizer:
     """Point the optimizer at the placed weights, choose its kernels, and shard its state. All ranks call this."""
     owners: dict[torch.Tensor, PlacedModel] = {}
@@ -73,8 +119,30 @@ def place_optimizer(
     require_agreement(mesh.world, settings)
     weights, zero_1 = optimized_weights(optimizer), _choose_zero_1(optimizer, mesh, plan)
     trained = list(dict.fromkeys(owners[weight] for weight in weights if weight in owners))
-    result = PlacedOptimizer(optimizer, mesh, zero_1, trained, owners, frozenset(weights), is_usual)
-    result.zero_1.shard(optimizer, lambda weight: result.sharding_of(weight).local(weight))
+    is_automatic = "master_weights" not in choices or choices["master_weights"].value == "auto"
+    masters = MasterWeights(
+        optimizer,
+        local=lambda weight, tensor: result.sharding_of(weight).local(tensor),
+        dtypes=choose_master_dtypes(optimizer, choices, plan),
+        keeps_loaded=is_automatic,
+    )
+    masters.continue_from(getattr(optimizer, "state", {}))
+    may_round = any(weight.dtype in HALF_PRECISION for weight in weights) and not compensates_for_rounding(optimizer)
+    is_due = is_automatic and may_round and backend.capabilities.real_results
+    result = PlacedOptimizer(
+        optimizer=optimizer,
+        mesh=mesh,
+        zero_1=zero_1,
+        models=trained,
+        owners=owners,
+        first_weights=frozenset(weights),
+        has_usual_state=is_usual,
+        masters=masters,
+        rounding=RoundingWatch(masters, backend, mesh.world, plan, is_due),
+        spoilt=SpoiltWeights(trained),
+        kernel=kernels.optimizer(optimizer),
+    )
+    zero_1.shard(optimizer, lambda weight: masters.local(weight, weight))
     # Kept on the optimizer, since its state stays sharded for as long as it lives. Its pickles leave this out.
     vars(optimizer)[_PLACED] = result
     return result

@@ -14,12 +14,13 @@ from anychip.batching.tensors import warn_of_float64
 from anychip.contracts import Backend, Collectives, ModelParallel
 from anychip.errors import SettingError
 from anychip.layout.mesh import Mesh
+from anychip.layout.mixed_precision import MixedPrecision
 from anychip.layout.together import require_agreement
 from anychip.portable.buckets import in_buckets
 
 logger = logging.getLogger(__name__)
 
-_SHARDING = "_anychip_sharding"
+_SHARDING, _CONVERTED_FOR, _REFERENCE = "_anychip_sharding", "_anychip_converted_for", "_anychip_reference"
 #: Placing may replace a parameter that an optimizer holds, so this attribute of the old one points to the new.
 SUCCESSOR = "_anychip_successor"
 
@@ -31,40 +32,63 @@ class ShardingRecord:
     #: The tensor-parallel size, and whether it is fully sharded.
     layout: tuple[int, bool]
     sharding: ModelParallel
-    #: A copy from before the sharding, without weights, if one was wanted and could be made.
-    unsharded: nn.Module | None
 
 
 def sharding_record(model: nn.Module) -> ShardingRecord | None:
     return getattr(model, _SHARDING, None)
 
 
-def place(model: nn.Module, backend: Backend, mesh: Mesh, *, keep_unsharded: bool) -> None:
-    """Give all ranks the same weights, then move or shard the model."""
-    layout = (mesh.tensor.size, mesh.fully_shard)
-    if record := sharding_record(model):
+def reference_model(model: nn.Module) -> nn.Module | None:
+    """The model's modules from before it was converted or sharded, or `None` if they were changed and not kept."""
+    reference: nn.Module | None = vars(model).get(_REFERENCE, model)
+    return reference
+
+
+def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecision, *, keep_reference: bool) -> None:
+    """Give all ranks the same weights, convert the model for the precision, then move or shard it."""
+    layout, record = (mesh.tensor.size, mesh.fully_shard), sharding_record(model)
+    converted_for, needed = vars(model).get(_CONVERTED_FOR), precision.name if precision.converts_modules else None
+    if converted_for != needed and (converted_for or record):
+        raise SettingError(
+            f"This model is prepared for another precision than {precision.name}. Save it, and load it again."
+        )
+    if record:
         if record.layout != layout or not mesh.shards_models:
             raise SettingError("This model is already sharded in another layout. Save it, and load it again.")
+        _convert(model, precision)
         return
     before = dict(model.named_parameters())
     if mesh.world.size > 1:
         _start_from_equal_weights(model, mesh.world)
         backend.end_step()
+    if mesh.shards_models:
+        _refuse_prompt_learning(model)
+        _cast_float64(model, backend)
+    if (needed or mesh.shards_models) and _REFERENCE not in vars(model):
+        vars(model)[_REFERENCE] = _copy_without_weights(model) if keep_reference else None
+    _convert(model, precision)
     if mesh.new_model_parallel is None:
         move_to_device(model, backend)
     else:
-        _refuse_prompt_learning(model)
-        _cast_float64(model, backend)
-        unsharded = _copy_without_weights(model) if keep_unsharded else None
-        sharding = mesh.new_model_parallel()
-        sharding.shard(model)
-        vars(model)[_SHARDING] = ShardingRecord(layout, sharding, unsharded)
-        for module in model.modules():
-            if hasattr(type(module), "save_pretrained") and callable(save := module.save_pretrained):
-                vars(module)["save_pretrained"] = partial(_save_only_full_weights, save)
+        _shard(model, ShardingRecord(layout, mesh.new_model_parallel()))
     for name, weight in model.named_parameters():
         if before.get(name, weight) is not weight:
             setattr(before[name], SUCCESSOR, weight)
+
+
+def _convert(model: nn.Module, precision: MixedPrecision) -> None:
+    if precision.converts_modules and model not in precision.converted:
+        precision.implementation.convert(model)
+        precision.converted.add(model)
+        vars(model)[_CONVERTED_FOR] = precision.name
+
+
+def _shard(model: nn.Module, record: ShardingRecord) -> None:
+    record.sharding.shard(model)
+    vars(model)[_SHARDING] = record
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained") and callable(save := module.save_pretrained):
+            vars(module)["save_pretrained"] = partial(_save_only_full_weights, save)
 
 
 def move_to_device(model: nn.Module, backend: Backend) -> None:

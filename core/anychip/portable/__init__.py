@@ -9,11 +9,13 @@ from typing import Literal
 
 from anychip.attributes import replaced
 from anychip.contracts import (
+    AttentionOffer,
     Collectives,
     CollectivesOffer,
     Context,
     ModelParallel,
     ModelParallelOffer,
+    OptimizerOffer,
     Precision,
     PrecisionOffer,
     ShardingContext,
@@ -28,9 +30,11 @@ __all__ = [
     "DeviceModuleBackend",
     "autocast_offer",
     "collectives_offer",
+    "fused_adamw_offer",
     "host_collectives_offer",
     "model_parallel_offer",
     "plain_attention",
+    "plain_attention_offer",
     "speedup_offers",
     "tensor_parallel_offer",
     "zero_1_offer",
@@ -102,6 +106,28 @@ def plain_attention() -> AbstractContextManager[object]:
     from anychip.portable.attention import attend
 
     return replaced(import_module("torch.nn.functional"), scaled_dot_product_attention=attend)
+
+
+def plain_attention_offer(reason: str, *, only_with_dropout: bool = False) -> AttentionOffer:
+    """Offer attention from matrix products, for a device whose fused kernel has faults. `reason` names them."""
+    return AttentionOffer(
+        name="plain operations",
+        priority=-1,
+        reason=reason,
+        needs_verification=False,
+        create=lambda context: import_module("anychip.portable.attention").PlainAttention(only_with_dropout),
+    )
+
+
+def fused_adamw_offer() -> OptimizerOffer:
+    """Offer torch's fused AdamW on each rank's shards under tensor parallel, where the optimizer cannot use it."""
+    return OptimizerOffer(
+        name="fused AdamW",
+        priority=-1,
+        reason="on this rank's shards, since torch's own cannot mix sharded and unsharded weights",
+        needs_verification=False,
+        create=lambda context: import_module("anychip.portable.fused_adamw").create(context),
+    )
 
 
 def speedup_offers(

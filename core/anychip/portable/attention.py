@@ -3,6 +3,27 @@
 import torch
 from torch.nn import functional
 
+from anychip.contracts import AttentionCall, AttentionKernel
+
+
+class PlainAttention(AttentionKernel):
+    def __init__(self, only_with_dropout: bool) -> None:
+        self._only_with_dropout = only_with_dropout
+
+    def attend(self, call: AttentionCall) -> torch.Tensor | None:
+        if self._only_with_dropout and not call.dropout_p:
+            return None
+        return attend(
+            call.query,
+            call.key,
+            call.value,
+            call.attn_mask,
+            call.dropout_p,
+            call.is_causal,
+            call.scale,
+            call.enable_gqa,
+        )
+
 
 def attend(
     query: torch.Tensor,

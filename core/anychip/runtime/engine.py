@@ -16,6 +16,7 @@ from anychip.checks.objective import Objective
 from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import Backend, Context, ModelParallel, Processes, Request
 from anychip.errors import AnychipError, BackendError, SettingError, describe
+from anychip.layout.kernel_offers import KernelOffers
 from anychip.layout.mesh import Mesh, build_mesh
 from anychip.layout.mixed_precision import MixedPrecision
 from anychip.layout.placed_model import PlacedModel
@@ -32,7 +33,15 @@ from anychip.runtime.step.skipped_steps import SkipWatch
 from anychip.runtime.step.training_step import StepListener, TrainingStep
 from anychip.runtime.step.update import Updater, weighted
 
-_SHARED_SETTINGS = ("zero_1", "tensor_parallel_size", "tensor_parallel_plan", "fully_shard", "verify", "speedups")
+_SHARED_SETTINGS = (
+    "zero_1",
+    "tensor_parallel_size",
+    "tensor_parallel_plan",
+    "fully_shard",
+    "verify",
+    "speedups",
+    "master_weights",
+)
 _active: "Engine | None" = None
 
 
@@ -50,14 +59,17 @@ class Engine:
     mesh: Mesh
     verifier: Verifier
     speedups: SpeedupOffers
+    kernels: KernelOffers
     current: CurrentBatch = field(default_factory=CurrentBatch)
     #: The models of Trainers on this engine, which `Runtime.save` and `Runtime.load` take unprepared.
     trainer_models: WeakSet[nn.Module] = field(default_factory=WeakSet)
 
     def place_model(self, model: nn.Module) -> PlacedModel:
         """All ranks call this together."""
-        place(model, self.backend, self.mesh, keep_unsharded=self.verifier.is_wanted)
-        return self.as_it_is(model)
+        place(model, self.backend, self.mesh, self.precision, keep_reference=self.verifier.is_wanted)
+        placed = self.as_it_is(model)
+        placed.attention = self.kernels.attention(model)
+        return placed
 
     def as_it_is(self, model: nn.Module) -> PlacedModel:
         """Describe a model with the sharding that it has now, without moving it or communicating."""
@@ -66,7 +78,7 @@ class Engine:
 
     def place_optimizer(self, optimizer: torch.optim.Optimizer, models: Sequence[PlacedModel]) -> PlacedOptimizer:
         """All ranks call this together."""
-        return place_optimizer(optimizer, models, self.backend, self.mesh, self.plan)
+        return place_optimizer(optimizer, models, self.backend, self.mesh, self.kernels, self.choices, self.plan)
 
     def training_step(
         self,
@@ -81,6 +93,7 @@ class Engine:
         listener: StepListener | None = None,
     ) -> TrainingStep:
         """With `retries`, a step that runs out of memory is redone. If it cannot be, the error gives `advice`."""
+        watch.check_weights = optimizer.spoilt.stop_if_any
         return TrainingStep(
             objective=objective,
             findings=findings,
@@ -132,7 +145,9 @@ def start_engine(explicit: Choices) -> Engine:
     choices = with_environment(explicit)
     request, processes, plan = to_request(choices), find_processes(), Plan()
     backend = _open_backend(choices, processes, plan)
-    context = Context(backend=backend, request=request, processes=processes, plan=plan)
+    options = discovery.build_plugin_options(request.plugin_options)
+    context = Context(backend=backend, request=request, processes=processes, plan=plan, plugin_options=options)
+    kernels = KernelOffers.collect(context)
     offer = discovery.choose_precision(context, _source(choices, "precision"))
     world = discovery.choose_collectives(context).create(context) if processes.size > 1 else SingleProcess()
     _activate(backend)
@@ -140,9 +155,11 @@ def start_engine(explicit: Choices) -> Engine:
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
     shared = {name: getattr(request, name) for name in _SHARED_SETTINGS}
-    require_agreement(world, {"backend": backend.name, "precision": offer.name, **shared})
+    require_agreement(world, {"backend": backend.name, "precision": offer.name, "the kernels": kernels.names, **shared})
     try:
         precision = MixedPrecision(offer.name, offer.create(context))
+    except AnychipError:
+        raise
     except Exception as error:
         raise BackendError(
             f"The plugin that offers {offer.name!r} failed to set it up ({describe(error)}). Use another precision."
@@ -155,7 +172,8 @@ def start_engine(explicit: Choices) -> Engine:
         backend=backend,
         precision=precision,
         mesh=build_mesh(context, world, choices),
-        verifier=Verifier(backend, request.verify, _source(choices, "verify")),
+        verifier=Verifier(backend, request.verify, _source(choices, "verify"), kernels.to_verify),
+        kernels=kernels,
         speedups=SpeedupOffers(discovery.choose_speedups(context, _source(choices, "speedups")), context),
     )
     if precision.loss_scale:

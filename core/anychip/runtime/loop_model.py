@@ -10,7 +10,6 @@ from anychip.batching.tensors import Batch, Columns, map_tensors
 from anychip.checks.objective import Objective
 from anychip.checks.verification.fallback_losses import FALLBACK_LOSSES, ModelCall
 from anychip.checks.verification.verifier import Verifier
-from anychip.contracts import Backend
 from anychip.layout.forward_scope import ForwardScope
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.running_statistics import RunningStatistics
@@ -35,8 +34,8 @@ class LoopModel:
 
     def _enter_backend_in_forward(self) -> ExitStack:
         """Put forward passes in the backend's context, if it has one, even outside `autocast()`."""
-        has_context = getattr(self.placed.backend.running, "__func__", None) is not Backend.running
-        return ForwardScope(self.placed.running).attach(self.placed.model) if has_context else ExitStack()
+        placed = self.placed
+        return ForwardScope(placed.running).attach(placed.model) if placed.needs_device_scope else ExitStack()
 
     def _note_first_call(self) -> None:
         def note(module: nn.Module, args: tuple[Batch, ...], keywords: Columns) -> None:

@@ -27,8 +27,9 @@ from anychip.checkpoints.weights import load_placed_weights
 from anychip.contracts import Backend, Collectives, DataParallelOptions, Groups, Processes, Request
 from anychip.errors import SettingError, warn
 from anychip.layout.forward_scope import ForwardScope
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_model import PlacedModel
-from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed, optimized_weights
+from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed
 from anychip.plan import Plan
 from anychip.randomness import set_rng_state
 from anychip.runtime.engine import Engine, active_engine, start_engine
@@ -36,6 +37,7 @@ from anychip.runtime.loop_model import LoopModel
 from anychip.runtime.loop_objective import LossFunction, identity_of
 from anychip.runtime.loop_step import LoopStep, StepResult
 from anychip.runtime.step.signals import StopSignals
+from anychip.runtime.step.skipped_steps import is_past_overflow
 
 #: By their engines' ids. Weak, so that being the active one keeps no model in memory.
 _runtimes: WeakValueDictionary[int, Runtime] = WeakValueDictionary()
@@ -56,6 +58,8 @@ class Runtime:
         verify: bool | str | None = None,
         speedups: bool | Sequence[str] | None = None,
         backend_options: Mapping[str, Any] | None = None,
+        plugin_options: Mapping[str, Mapping[str, Any]] | None = None,
+        master_weights: bool | str | None = None,
     ) -> None:
         self._start(start_engine(keyword_choices(locals(), "Runtime({}=)".format)))
 
@@ -249,7 +253,8 @@ class Runtime:
                 model.verify(optimizer, self.plan)
         verdict = updater.judge(norm)
         updater.apply(verdict, [model.statistics for model in models])
-        if not verdict.goes_ahead and self._engine.precision.loss_scale is None:
+        if not verdict.goes_ahead and is_past_overflow(self._engine.precision.loss_scale):
+            placed.spoilt.stop_if_any()
             warn("The gradients are not finite, so the step was skipped.")
         if verdict.goes_ahead and scheduler is not None:
             scheduler.step()

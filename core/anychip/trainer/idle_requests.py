@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from anychip.batching.steps import Example, is_stored
 from anychip.batching.tensors import same_values
 from anychip.errors import DataError, describe, warn
-from anychip.layout.placed_optimizer import optimized_weights
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.randomness import restoring_rng
 from anychip.trainer.compat.base_trainer import BaseTrainer, overrides
 

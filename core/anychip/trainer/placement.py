@@ -42,8 +42,7 @@ class ModelPlacement:
             self._placed = engine.place_model(model)
             engine.trainer_models.add(model)
             if self._placed.has_half_precision_weights:
-                advice = "as the model was loaded; small updates round away, which dtype=torch.float32 avoids"
-                self._binding.plan.record("weights", "half precision", advice)
+                self._binding.plan.record("weights", "half precision", "as the model was loaded")
         return self._placed
 
     def add(self, model: nn.Module) -> None:

@@ -84,7 +84,7 @@ class TrainerStep(StepListener):
         )
         if (module := self._step.set_up(first.micro_batches, options, until)) is not None:
             until.callback(placed.stop_training)
-            until.enter_context(placed.precision.autocast_forward(module))
+            until.enter_context(placed.precision.autocast_forward(placed.model, module))
             trainer.model_wrapped = module
             until.callback(setattr, trainer, "model_wrapped", trainer.model)
 

@@ -76,6 +76,8 @@ class TrainingArguments(_WithOlderKeywords):
     backend_options: dict[str, Any] | str | None = _optional("The backend's own settings, as JSON.")
     effective_batch_size: int | None = _optional("The examples in each optimizer step, over all ranks.")
     max_nonfinite_steps: int = field(default=10, metadata={"help": "Stop after this many non-finite steps in a row."})
+    plugin_options: dict[str, Any] | str | None = _optional("Other plugins' settings, by their names, as JSON.")
+    master_weights: Setting = _optional("Update half-precision weights through fp32 copies: auto, true or false.")
 
     _has_runtime_keywords = True
     _given_runtime: ClassVar[Runtime | None] = None

@@ -10,6 +10,7 @@ from anychip.contracts import (
     BackendSpec,
     CollectivesOffer,
     ModelParallelOffer,
+    OptimizerOffer,
     PrecisionOffer,
     SpeedupOffer,
     Zero1Offer,
@@ -67,6 +68,11 @@ def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
         SpeedupOffer(name="blocked_products", reason="wide products are tiled", default=True, create=products.create),
         SpeedupOffer(name="keep_memory", reason="freed memory is used again", default=True, create=allocator.create),
     ]
+
+
+@hookimpl
+def anychip_optimizer_kernels(backend: Backend) -> list[OptimizerOffer]:
+    return [portable.fused_adamw_offer()] if backend.name == NAME else []
 
 
 @hookimpl

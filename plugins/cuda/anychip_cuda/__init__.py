@@ -9,7 +9,10 @@ from anychip.contracts import (
     Backend,
     BackendSpec,
     CollectivesOffer,
+    Context,
     ModelParallelOffer,
+    OptimizerOffer,
+    Precision,
     PrecisionOffer,
     SpeedupOffer,
     Zero1Offer,
@@ -37,9 +40,17 @@ def anychip_backends() -> list[BackendSpec]:
 def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
     if backend.name != NAME:
         return []
-    from anychip_cuda.backend import half_precision_support
+    from anychip_cuda.backend import fp8_support, half_precision_support
 
-    return [portable.autocast_offer(name, *half_precision_support(name, backend.device)) for name in ("bf16", "fp16")]
+    half = [portable.autocast_offer(name, *half_precision_support(name, backend.device)) for name in ("bf16", "fp16")]
+    support, reason = fp8_support(backend.device)
+    return [*half, PrecisionOffer(name="fp8", support=support, reason=reason, create=_fp8)]
+
+
+def _fp8(context: Context) -> Precision:
+    from anychip_cuda.fp8 import Fp8
+
+    return Fp8(context)
 
 
 @hookimpl
@@ -64,6 +75,11 @@ def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
 @hookimpl
 def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
     return portable.speedup_offers() if backend.name == NAME else []
+
+
+@hookimpl
+def anychip_optimizer_kernels(backend: Backend) -> list[OptimizerOffer]:
+    return [portable.fused_adamw_offer()] if backend.name == NAME else []
 
 
 @hookimpl

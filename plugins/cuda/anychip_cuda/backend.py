@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -102,3 +103,12 @@ def half_precision_support(precision: str, device: torch.device) -> tuple[Suppor
     else:
         native = bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (7, 0)
     return ("native", f"{name} computes in it") if native else ("emulated", f"{name} is too old to gain from it")
+
+
+def fp8_support(device: torch.device) -> tuple[Support, str]:
+    name = torch.cuda.get_device_name(device)
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 9):
+        return "unsupported", f"it is offered on NVIDIA's GPUs from Ada and Hopper on, and this is {name}"
+    if find_spec("torchao") is None:
+        return "unsupported", "it needs torchao; install anychip[fp8]"
+    return "native", f"{name} multiplies matrices in it, through torchao"

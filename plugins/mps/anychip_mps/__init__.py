@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from anychip import hookimpl, portable
-from anychip.contracts import ArgumentSpec, Backend, BackendSpec, PrecisionOffer, SpeedupOffer
+from anychip.contracts import ArgumentSpec, AttentionOffer, Backend, BackendSpec, PrecisionOffer, SpeedupOffer
 from anychip_mps import machine
 
 NAME = "mps"
@@ -39,6 +39,14 @@ def anychip_precisions(backend: Backend) -> list[PrecisionOffer]:
     from anychip_mps.backend import half_precision_support
 
     return [portable.autocast_offer(name, *half_precision_support(name)) for name in ("bf16", "fp16")]
+
+
+@hookimpl
+def anychip_attention_kernels(backend: Backend) -> list[AttentionOffer]:
+    reason = (
+        "MPS's fused kernel has ignored dropout, given NaN for masked rows, and in half precision seen future tokens"
+    )
+    return [portable.plain_attention_offer(reason)] if backend.name == NAME else []
 
 
 @hookimpl

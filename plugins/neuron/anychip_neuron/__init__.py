@@ -5,12 +5,14 @@ import os
 from anychip import hookimpl, portable
 from anychip.contracts import (
     ArgumentSpec,
+    AttentionOffer,
     Backend,
     BackendSpec,
     Collectives,
     CollectivesOffer,
     Context,
     ModelParallelOffer,
+    OptimizerOffer,
     PrecisionOffer,
     Processes,
     Zero1Offer,
@@ -96,6 +98,17 @@ def anychip_model_parallel(backend: Backend) -> list[ModelParallelOffer]:
 @hookimpl
 def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
     return [portable.zero_1_offer()] if backend.name in NAMES else []
+
+
+@hookimpl
+def anychip_attention_kernels(backend: Backend) -> list[AttentionOffer]:
+    reason = "with dropout only, for which the fused kernel has had wrong gradients"
+    return [portable.plain_attention_offer(reason, only_with_dropout=True)] if backend.device.type == "neuron" else []
+
+
+@hookimpl
+def anychip_optimizer_kernels(backend: Backend) -> list[OptimizerOffer]:
+    return [portable.fused_adamw_offer()] if backend.device.type == "neuron" else []
 
 
 @hookimpl

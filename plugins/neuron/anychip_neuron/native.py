@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -20,11 +20,11 @@ class NativeBackend(portable.DeviceModuleBackend):
     out_of_memory_texts = OUT_OF_MEMORY
 
     def __init__(self, context: BackendContext) -> None:
-        self._plan = context.plan
         module = getattr(torch, "neuron", None)
         configure(context, "TORCH_NEURONX_NEFF_CACHE_DIR", runtime_started=bool(module and module.is_initialized()))
         import_module("torch_neuronx")  # torch has done so itself, unless its autoloading is off.
         capabilities = Capabilities(
+            fused_optimizers=True,
             float64=False,
             static_shapes=context.options.pad_shapes,
             real_results=os.environ.get("TORCH_NEURONX_COMPILE_ONLY") != "1",
@@ -39,7 +39,6 @@ class NativeBackend(portable.DeviceModuleBackend):
         self.module.init()
         if not started:  # A seed that was given before the runtime started is lost.
             self.seed(torch.initial_seed())
-        self._plan.record("attention", "plain operations", "the fused kernel's dropout has had wrong gradients")
 
     def seed(self, seed: int) -> None:
         self.module.manual_seed_all(seed)
@@ -52,7 +51,7 @@ class NativeBackend(portable.DeviceModuleBackend):
                 "On native Neuron, activation checkpointing with dropout has been reported to give wrong gradients. "
                 "Turn one of them off."
             )
-        return portable.plain_attention()
+        return nullcontext()
 
     def compile(self, module: torch.nn.Module, options: Mapping[str, Any]) -> torch.nn.Module:
         # transformers fills in "inductor" where it does not know the device.

@@ -26,8 +26,8 @@ from anychip.checks.verification.tolerances import (
 )
 from anychip.checks.verification.tracing import Trace
 from anychip.checks.verification.updates import update_errors
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_model import PlacedModel
-from anychip.layout.placed_optimizer import optimized_weights
 from anychip.randomness import restoring_rng
 
 Status = Literal["skipped", "passed", "marginal", "failed"]
@@ -85,7 +85,7 @@ class _DevicePrecision:
 
 def _precisions_to_check(placed: PlacedModel) -> list[_DevicePrecision]:
     """The run's own comes last. Before it comes fp32, in which a fault is not hidden by rounding."""
-    stored, precision = stored_bits(placed.model.parameters()), placed.precision
+    stored, precision = stored_bits(placed.model), placed.precision
     plain = _DevicePrecision("fp32" if stored == FP32_BITS else "the weights' half precision", False, stored)
     if precision.name == "fp32":
         return [plain]

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import nn
+from torch.nn import functional
 
+from anychip.checks.verification.dequantising import dequantised
 from anychip.layout.mixed_precision import widened
 from anychip.layout.placed_model import PlacedModel, StateDict
 
@@ -21,6 +24,7 @@ class HostWeights:
         self.model = unsharded
         self.by_name: dict[str, nn.Parameter] = {}
         self._by_original: dict[torch.Tensor, nn.Parameter] = {}
+        self.dequantised = dequantised(unsharded) if unsharded is placed.model else {}
         placed.sharding.release(placed.model)
         for name, original in unsharded.named_parameters():
             weight = placed.model.get_parameter(name)
@@ -39,6 +43,8 @@ class HostWeights:
         try:
             for table in tables:
                 table.update({name: self._lend(t) for name, t in table.items() if isinstance(t, torch.Tensor)})
+            for layer, matrix in self.dequantised.items():
+                vars(layer)["forward"] = partial(functional.linear, weight=matrix, bias=getattr(layer, "bias", None))
             yield
         finally:
             for table, original in zip(tables, originals, strict=True):

@@ -14,9 +14,10 @@ import torch
 from anychip.batching.tensors import Batch, example_count, map_tensors, tensors_in
 from anychip.checks.objective import Loss, Objective
 from anychip.checks.probe import PassFailed, Probe
+from anychip.checks.verification.dequantising import quantised_layers
 from anychip.checks.verification.host_weights import HostWeights
 from anychip.checks.verification.paired_passes import PairedPasses
-from anychip.layout.placing import sharding_record
+from anychip.layout.placing import reference_model
 
 #: The name of the loss that the run itself uses.
 REAL_LOSS = "the loss"
@@ -53,7 +54,9 @@ class _PassCost:
     """Measures the time of a pass on the host, and the activations that it keeps for backward."""
 
     def __init__(self, weights: HostWeights) -> None:
-        self._seen = {weight.untyped_storage().data_ptr() for weight in weights.by_name.values()}
+        self._seen = {
+            weight.untyped_storage().data_ptr() for weight in (*weights.by_name.values(), *weights.dequantised.values())
+        }
         self.saved_bytes = 0
         self.seconds = 0.0
 
@@ -84,11 +87,11 @@ def prepare(
     placed, mesh = objective.placed, objective.placed.mesh
     if batch is None:
         raise CannotCompare("the loop did not call the model itself, so its inputs are not known")
-    unsharded = record.unsharded if (record := sharding_record(placed.model)) else placed.model
-    if unsharded is None:
-        raise CannotCompare("no unsharded copy of the model could be made")
+    if (unsharded := reference_model(placed.model)) is None:
+        raise CannotCompare("there is no copy of the model from before it was sharded or converted")
     # Half of what is free, for the weights, two sets of gradients, and then the activations.
     needed = sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in unsharded.parameters())
+    needed += sum(4 * inputs * outputs for inputs, outputs in quantised_layers(unsharded).values())
     room = min(mesh.world.all_gather_object(free_host_memory() // 2 // mesh.processes.local_size))
     if needed > room:
         raise CannotCompare(f"it needs {needed / 2**30:.1f} GiB of host memory, and {room / 2**30:.1f} can be spared")

@@ -1,7 +1,7 @@
 """How far a device may be from the CPU."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from anychip.batching.tensors import map_tensors
+from anychip.checks.verification.dequantising import quantised_layers
 from anychip.layout.mixed_precision import MixedPrecision
 
 FP32_BITS = 24
@@ -43,9 +44,10 @@ def significant_bits(precision: MixedPrecision) -> int:
     return precision.implementation.significant_bits or _KNOWN_BITS.get(precision.name, _FP8_BITS)
 
 
-def stored_bits(weights: Iterable[torch.Tensor]) -> int:
-    """The significant bits of the coarsest weight, and no more than fp32's."""
-    dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
+def stored_bits(model: nn.Module) -> int:
+    """The significant bits of the coarsest weight, and no more than fp32's. Quantised layers compute as bf16 does."""
+    dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    dtypes |= {torch.bfloat16} if quantised_layers(model) else set()
     return min([FP32_BITS, *(1 - round(math.log2(torch.finfo(dtype).eps)) for dtype in dtypes)])
 
 

@@ -2,35 +2,49 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
 from anychip.checks.probe import relative
 from anychip.checks.verification.host_weights import host_copy
+from anychip.contracts import OptimizerKernel
+from anychip.layout.device_scope import on_the_host
+from anychip.layout.kernel_step import step_with_kernel
 from anychip.layout.placed_model import PlacedModel
+from anychip.layout.placed_optimizer import already_placed
 
 _MOST_ELEMENTS = 2**25
 #: A warm-up starts at 0, and a small update would be lost in the weights' rounding.
 _LEAST_LEARNING_RATE = 0.01
+#: A kernel starts at the second step, and its state shows in the third. The factors make the gradients differ.
+_KERNEL_STEPS = (1.0, -2.0, 0.5)
 
 
 def update_errors(placed: PlacedModel, optimizer: torch.optim.Optimizer, scale: float) -> dict[str, float]:
     """Each weight's relative error after one update from the gradients in the model, which carry `scale`."""
     local, names = placed.sharding.local, _one_of_each_kind(placed, optimizer)
-    starts = {weight: host_copy(local(weight)) for weight in names}
-    gradients = {weight: local(weight.grad) / scale for weight in names if weight.grad is not None}
+    real = already_placed(optimizer, placed.mesh)
+    kernel = real.kernel if real else None
+    factors = _KERNEL_STEPS if kernel else (1.0,)
+
+    def as_updated(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        return local(tensor).detach().to(torch.float32 if real and real.masters.covers(weight) else weight.dtype)
+
+    starts = {weight: as_updated(weight, weight) for weight in names}
+    gradients = {weight: as_updated(weight, weight.grad) / scale for weight in names if weight.grad is not None}
     with placed.backend.exact():
-        theirs = _step(optimizer, gradients, local, lambda tensor: tensor.detach().clone())
+        theirs = _steps(optimizer, kernel, starts, gradients, factors, torch.clone)
         placed.backend.end_step()
-    ours = _step(optimizer, gradients, local, lambda tensor: host_copy(tensor).contiguous())
+    with on_the_host():
+        ours = _steps(optimizer, None, starts, gradients, factors, lambda tensor: host_copy(tensor).contiguous())
     errors = {}
     for weight, name in names.items():
-        rounding = torch.finfo(weight.dtype).eps * float(ours[weight].norm())
+        rounding = len(factors) * torch.finfo(starts[weight].dtype).eps * float(ours[weight].norm())
         difference = float((host_copy(theirs[weight]) - ours[weight]).norm())
         beyond = 0.0 if difference <= rounding else difference - rounding
-        errors[name] = relative(beyond, float((ours[weight] - starts[weight]).norm()))
+        errors[name] = relative(beyond, float((ours[weight] - host_copy(starts[weight])).norm()))
     return errors
 
 
@@ -49,20 +63,26 @@ def _one_of_each_kind(placed: PlacedModel, optimizer: torch.optim.Optimizer) -> 
     return {weight: chosen[weight] for weight in placed.model.parameters() if weight in chosen}
 
 
-def _step(
+def _steps(
     optimizer: torch.optim.Optimizer,
+    kernel: OptimizerKernel | None,
+    starts: dict[torch.Tensor, torch.Tensor],
     gradients: dict[torch.Tensor, torch.Tensor],
-    local: Callable[[torch.Tensor], torch.Tensor],
+    factors: Sequence[float],
     copied: Callable[[torch.Tensor], torch.Tensor],
 ) -> dict[torch.Tensor, torch.Tensor]:
-    """Step a copy of the optimizer, which has its settings and none of its state or hooks."""
-    weights = {weight: nn.Parameter(copied(local(weight))) for weight in gradients}
-    for weight, gradient in gradients.items():
-        weights[weight].grad = copied(gradient)
+    """Step a copy of the optimizer, which has its settings and none of its state or hooks, once for each factor."""
+    weights = {weight: nn.Parameter(copied(starts[weight])) for weight in gradients}
     groups = []
     for group in optimizer.param_groups:
         rate = {} if group.get("lr") is None else {"lr": max(float(group["lr"]), _LEAST_LEARNING_RATE)}
         groups.append({**group, **rate, "params": [weights[p] for p in group["params"] if p in weights]})
     duplicate = copy.deepcopy(optimizer, {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)})
-    duplicate.step()
+    for number, factor in enumerate(factors):
+        for weight, gradient in gradients.items():
+            weights[weight].grad = copied(gradient).mul_(factor)
+        if kernel and number:
+            step_with_kernel(kernel, duplicate, duplicate.step, is_first_step=lambda weight: False)
+        else:
+            duplicate.step()
     return {weight: moved.detach() for weight, moved in weights.items()}

@@ -1,6 +1,6 @@
 """Decides whether a run is checked against the CPU, and what becomes of the finding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from anychip.batching.tensors import Batch, to_host
@@ -22,17 +22,21 @@ class Verifier:
     #: The `verify` setting, and who chose it.
     setting: bool | str
     source: str | None
+    #: The kernels on offer that ask for a check.
+    kernels: Sequence[str] = ()
 
     @property
     def is_wanted(self) -> bool:
         capabilities = self.backend.capabilities
-        asked = capabilities.needs_verification if self.setting == "auto" else bool(self.setting)
-        return asked and capabilities.real_results
+        asked = (capabilities.needs_verification or self.kernels) if self.setting == "auto" else self.setting
+        return bool(asked) and capabilities.real_results
 
     def announce(self, plan: Plan) -> None:
         backend, wanted = self.backend, self.is_wanted
         if self.setting and not backend.capabilities.real_results:
             reason = "this run only compiles, so there is nothing to compare"
+        elif self.setting == "auto" and self.kernels:
+            reason = f"the kernel {self.kernels[0]!r} asks for a check against the CPU"
         elif self.setting == "auto":
             reason = f"the {backend.name} backend {'asks' if wanted else 'does not ask'} for a check against the CPU"
         else:
@@ -51,8 +55,9 @@ class Verifier:
         if finding.status == "failed":
             raise BackendError(
                 f"The {name!r} backend does not compute what the CPU does: {finding.text}. No weight has changed. "
-                f"{_remedy(finding)}, or train with ANYCHIP_BACKEND=cpu. To report it, send the backend's maintainers "
-                "the output of `anychip doctor`. To train here regardless, set verify=False or ANYCHIP_VERIFY=0."
+                f"{self._suspects()}{_remedy(finding)}, or train with ANYCHIP_BACKEND=cpu. To report it, send the "
+                "backend's maintainers the output of `anychip doctor`. To train here regardless, set verify=False or "
+                "ANYCHIP_VERIFY=0."
             )
         if finding.status == "marginal":
             warn(
@@ -64,6 +69,10 @@ class Verifier:
             if self.setting is True:
                 raise SettingError(f"{problem} {self.source} insists on the check; set it to 'auto' to train without.")
             warn(f"{problem} Training goes on unchecked.")
+
+    def _suspects(self) -> str:
+        names = " or ".join(map(repr, self.kernels))
+        return f"The cause may be the kernel {names}, whose plugin ANYCHIP_PLUGINS can leave out. " if names else ""
 
 
 def _remedy(finding: Finding) -> str:

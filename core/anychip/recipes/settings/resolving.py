@@ -35,6 +35,7 @@ def known_settings() -> dict[str, SettingSpec]:
         "resume_from_checkpoint": {bool},
         "speedups": {bool, list},
         "verify": {bool},
+        "master_weights": {bool},
         "fsdp": {list},
         "warmup_steps": {int, float},
     }

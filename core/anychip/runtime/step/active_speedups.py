@@ -115,7 +115,7 @@ class ActiveSpeedups:
             "the model is too small to gain; speedups=True uses them anyway": small and not self._asked,
             "the model is sharded": placed.mesh.shards_models,
             "the model is compiled": compiled,
-            "weights in half precision would hide a wrong gradient": placed.has_half_precision_weights,
+            "half-precision or quantised weights would hide a wrong gradient": placed.has_coarse_weights,
             "this run only compiles": not placed.backend.capabilities.real_results,
         }
         return next((reason for reason, holds in obstacles.items() if holds), self._objective.speedup_obstacle)

@@ -17,6 +17,11 @@ class SkipCounts:
     failures_in_a_row: int = 0
 
 
+def is_past_overflow(loss_scale: LossScale | None) -> bool:
+    """Whether gradients that are not finite are a fault. While a loss scale finds its level, they are how it works."""
+    return loss_scale is None or loss_scale.scale < 1
+
+
 class SkipWatch:
     """`on_read` is given each step's loss and gradient norm once they are on the host."""
 
@@ -30,6 +35,8 @@ class SkipWatch:
         self._counts, self._limit, self._loss_scale, self._on_read = counts, limit, loss_scale, on_read
         #: The steps that a lazy device has run since it was last read.
         self.unread: list[StepVerdict] = []
+        #: Raises if an update has spoilt the weights. The step that is watched sets it.
+        self.check_weights: Callable[[], None] = lambda: None
 
     def add(self, verdict: StepVerdict) -> None:
         self.unread.append(verdict)
@@ -48,13 +55,13 @@ class SkipWatch:
             self._count(loss, norm)
 
     def _count(self, loss: float, norm: float) -> None:
-        counts, scale = self._counts, self._loss_scale
+        counts = self._counts
         if math.isfinite(loss) and math.isfinite(norm):
             counts.failures_in_a_row = 0
             return
         counts.skipped_steps += 1
-        # Overflow while the loss scale finds its level is how loss scaling works.
-        if scale is None or scale.scale < 1 or not math.isfinite(loss):
+        if is_past_overflow(self._loss_scale) or not math.isfinite(loss):
+            self.check_weights()
             counts.failures_in_a_row += 1
             warn("A step was skipped, since its loss or gradients are not finite.")
         if counts.failures_in_a_row >= self._limit:

@@ -16,7 +16,7 @@ from anychip.checks.objective import Objective
 from anychip.checks.padding_check import choose_padding
 from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import DataParallelOptions
-from anychip.layout.placed_optimizer import optimized_weights
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.running_statistics import RunningStatistics
 from anychip.plan import Plan
 from anychip.runtime.step.active_speedups import ActiveSpeedups

@@ -8,8 +8,9 @@ from functools import cached_property
 import torch
 
 from anychip.contracts import Backend, Collectives
-from anychip.layout.mixed_precision import MixedPrecision
-from anychip.layout.placed_optimizer import PlacedOptimizer, optimized_weights
+from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
+from anychip.layout.optimizer_kinds import optimized_weights
+from anychip.layout.placed_optimizer import PlacedOptimizer
 from anychip.layout.running_statistics import RunningStatistics
 from anychip.portable.buckets import in_buckets
 
@@ -32,7 +33,7 @@ class Updater:
     def __init__(self, placed: PlacedOptimizer, backend: Backend, precision: MixedPrecision) -> None:
         self._placed, self._optimizer, self._mesh = placed, placed.optimizer, placed.mesh
         self._backend = backend
-        self._loss_scale = precision.loss_scale
+        self._precision, self._loss_scale = precision.implementation, precision.loss_scale
 
     @torch.no_grad()
     def finish_gradients(self, weights: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
@@ -44,12 +45,24 @@ class Updater:
         for placed in models:
             placed.sharding.finish_gradients(placed.model)
         local = {weight: sharding_of(weight).local(weight.grad) for weight in weights if weight.grad is not None}
+        norm, exact = self._global_norm(local), self._exact_gradients()
+        gradients = [*local.values(), *exact.values()]
         if self._loss_scale:
-            _multiply(list(local.values()), 1 / self._loss_scale.scale)
-        norm = self._global_norm(local)
+            _multiply(gradients, 1 / self._loss_scale.scale)
+            norm = norm / self._loss_scale.scale
         if max_norm is not None and max_norm > 0:
-            _multiply(list(local.values()), torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+            _multiply(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+        for weight, gradient in exact.items():
+            local[weight].copy_(gradient)
         return norm
+
+    def _exact_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Copy to fp32 the scaled gradients of this rank's master weights. Returns this rank's shards of the copies."""
+        masters, holder = self._placed.masters, self._placed.zero_1.holder
+        scaled = masters.covered() if self._loss_scale else []
+        held = [weight for weight in scaled if holder(weight) in (None, self._mesh.data.rank)]
+        masters.exact_gradients = {weight: torch.as_tensor(weight.grad).float() for weight in held}
+        return {weight: masters.local(weight, gradient) for weight, gradient in masters.exact_gradients.items()}
 
     def _global_norm(self, local: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         if not self._mesh.shards_models:
@@ -79,12 +92,15 @@ class Updater:
             for each in statistics:
                 each.restore(unless=finite)
         elif verdict.goes_ahead:
-            self._placed.zero_1.step(self._optimizer)
+            self._placed.step()
         else:
             for each in statistics:
                 each.restore()
+        self._placed.masters.exact_gradients = {}
         if self._loss_scale:
             self._loss_scale.update(verdict.goes_ahead)
+        for placed in self._placed.models if verdict.goes_ahead else ():
+            self._precision.after_step(placed.model)
 
     @torch.no_grad()
     def _masked_step(self, finite: torch.Tensor) -> None:
@@ -96,7 +112,7 @@ class Updater:
             return [each for each in tensors if isinstance(each, torch.Tensor) and each.device == finite.device]
 
         before = {tensor: tensor.clone() for tensor in on_device()}
-        self._placed.zero_1.step(self._optimizer)
+        self._placed.step()
         for tensor in on_device():
             tensor.copy_(torch.where(finite, tensor, before.get(tensor, 0.0)))
 
@@ -127,7 +143,14 @@ def average_gradients(
 
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
-    return torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    # In half precision the norm would be rounded to a few bits, or overflow.
+    if half := [each for each in dense if each.dtype in HALF_PRECISION]:
+        dense = [
+            *(each for each in dense if each.dtype not in HALF_PRECISION),
+            *torch._foreach_norm(half, 2, torch.float32),
+        ]
+    return torch.nn.utils.get_total_norm(dense)
 
 
 def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
