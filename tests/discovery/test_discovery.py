@@ -147,11 +147,11 @@ def test_an_invalid_plugin_registered_in_code_leaves_nothing_behind():
         def anychip_backends(self):
             return [spec("half")]
 
-        @hookimpl
-        def anychip_precision(self):
+        @hookimpl(wrapper=True)  # A wrapper must be a generator.
+        def anychip_precisions(self):
             return []
 
-    with pytest.warns(UserWarning, match="anychip_precision"):
+    with pytest.warns(UserWarning, match="anychip_precisions"):
         anychip.register(HalfRight)
     assert not listed()["HalfRight"].available
     assert "half" not in listed()

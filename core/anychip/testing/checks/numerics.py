@@ -25,8 +25,11 @@ _TINY_GRADIENT = 1e-10
 def _compare(
     runtime: Runtime, family: str, batch: Batch = None, optimizer: Callable[..., torch.optim.Optimizer] | None = None
 ) -> Finding:
-    placed = engine_of(runtime).place_model(model := tiny_model(family).train())
+    engine = engine_of(runtime)
+    placed = engine.place_model(model := tiny_model(family).train())
     objective = Objective(placed=placed, optimizer=optimizer(model.parameters()) if optimizer else None)
+    if objective.optimizer:
+        engine.place_optimizer(objective.optimizer, [placed])  # Which gives it any kernel on offer.
     with placed.running():
         return compare(objective, batch or tiny_batch(family), {REAL_LOSS: objective.loss})
 
@@ -60,12 +63,12 @@ def _product_errors(runtime: Runtime) -> tuple[float, float]:
     torch.manual_seed(0)
     layer, inputs, slopes = nn.Linear(256, 256, bias=False), torch.randn(64, 256), torch.randn(64, 256)
     product, gradient = inputs.double() @ layer.weight.detach().double().t(), slopes.double().t() @ inputs.double()
-    runtime.backend.place(layer)
+    engine_of(runtime).place_model(model := nn.Sequential(layer))  # A precision may replace the layer.
     with runtime.backend.exact(), runtime.autocast():
-        output = layer(runtime.backend.move(inputs))
+        output = model(runtime.backend.move(inputs))
     (output.float() * runtime.backend.move(slopes * _TINY_GRADIENT)).sum().backward()
     runtime.backend.end_step()
-    found = torch.as_tensor(layer.weight.grad).cpu().double() / _TINY_GRADIENT
+    found = torch.as_tensor(model.get_parameter("0.weight").grad).cpu().double() / _TINY_GRADIENT
     output = output.detach().cpu().double()
     return float((output - product).norm() / product.norm()), float((found - gradient).norm() / gradient.norm())
 
@@ -115,15 +118,16 @@ def large_shapes(job: CheckJob) -> str:
 
 
 def recomputation(job: CheckJob) -> str:
-    backend, gradients = job.runtime().backend, []
+    engine, gradients = engine_of(job.runtime()), []
+    backend = engine.backend
     for recomputes in (False, True):
         model = tiny_model("bert", dropout=0.2).train()
         if recomputes:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        backend.place(model)
+        placed = engine.place_model(model)
         backend.seed(0)
         try:
-            with backend.running(model):
+            with placed.running():
                 model(**to_device(tiny_batch("bert"), backend)).loss.backward()
         except AnychipError as refusal:
             raise Skip(f"it refuses this: {refusal}") from None
@@ -139,7 +143,8 @@ def recomputation(job: CheckJob) -> str:
 
 
 def precision(job: CheckJob) -> str:
-    name, runtime = job.case, job.runtime(precision=job.case)
+    # With `verify`, a converted model keeps its earlier modules for the CPU.
+    name, runtime = job.case, job.runtime(precision=job.case, verify=True)
     chosen = engine_of(runtime).precision
     bits = significant_bits(chosen)
     error, tiny_error = _product_errors(runtime)
