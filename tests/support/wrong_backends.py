@@ -1,7 +1,7 @@
 """Stand-in backends that compute on the CPU, and are each wrong in one way.
 
-A stand-in has no device to tell its passes from the reference's. So its faulty kernel is in force inside `exact()`,
-which only its own passes enter, or inside `running()`, which the plain loop that it is compared with never enters.
+A stand-in has no device to tell its passes from the reference's. So its faulty kernel is in force inside `exact()`
+or `running()`, which only its own passes enter.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -12,12 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip import hookimpl, portable
 from anychip.contracts import (
+    AttentionOffer,
     Backend,
     Capabilities,
     CollectivesOffer,
     DataParallel,
     ModelParallel,
     ModelParallelOffer,
+    OptimizerKernel,
+    OptimizerOffer,
     Precision,
     PrecisionOffer,
     Zero1,
@@ -26,6 +29,7 @@ from anychip.contracts import (
 from anychip.portable.autocast import Autocast
 from anychip.portable.host_collectives import HostCollectives
 from anychip.portable.zero_1 import PartitionedOptimizer
+from support.kernels import Attention, Options
 
 
 class Kernel(TorchDispatchMode):
@@ -145,11 +149,22 @@ def drops_late_rows(right, first, second):
     return right(first[:, :4096], second[:4096])
 
 
+def forgets_momentum(right, average, *others):
+    """The first step is right, since the average starts at zero."""
+    return right(average.zero_(), *others)
+
+
+class Idle(OptimizerKernel):
+    def update(self, group):
+        pass
+
+
 def does_nothing(right, first, *others):
     return first
 
 
 SOUND = collectives(HostCollectives)
+DOUBLED_ATTENTION = AttentionOffer(name="doubled", reason="", create=lambda _: Attention(Options(attention_gain=2)))
 #: For each: the check that must catch it, words of that check's message, the backend and what it offers.
 WRONG = {
     "unties": ("placement", "unties tied weights", Unties),
@@ -160,6 +175,13 @@ WRONG = {
     "bad-forward": ("forward", "(GELUActivation), in its forward", with_kernel("gelu", times(-1))),
     "bad-backward": ("backward", "(GELUActivation), in its backward", with_kernel("gelu_backward", times(2))),
     "dead-adam": ("optimizer", "AdamW's update", with_kernel("addcdiv_", does_nothing)),
+    "bad-attention": ("forward", "attention", Right, DOUBLED_ATTENTION),
+    "idle-kernel": (
+        "optimizer",
+        "AdamW's update",
+        Right,
+        OptimizerOffer(name="idle", reason="", create=lambda _: Idle()),
+    ),
     "dead-fused": ("fused-optimizer", "update", with_kernel("_fused_adamw_", lambda *_: None, fused_optimizers=True)),
     "large-batches": ("large-shapes", "300 examples", with_kernel("mm", drops_late_rows)),
     "draws-anew": ("recomputation", "activation checkpointing", HidesItsGenerator),
@@ -167,7 +189,7 @@ WRONG = {
     "bf16-is-fp16": ("precision", "needs_loss_scaling", Right, bf16(really_fp16())),
     "never-clips": ("training", "weights are off", with_kernel("_foreach_mul_", lambda *_: None, "running")),
     "hides-generator": ("resume", "never stopped", HidesItsGenerator),
-    "own-adam": ("resume-on-cpu", "resumed on the CPU", with_kernel("sqrt", times(2), "running")),
+    "own-adam": ("resume-on-cpu", "resumed on the CPU", with_kernel("lerp_", forgets_momentum, "running")),
     "never-full": ("out-of-memory", "does not know the error", Right),
     "idle-all-reduce": ("collectives", "all_reduce('sum') on the device", Right, collectives(SkipsReducing)),
     "idle-wrapper": ("data-parallel", "from that of one process", Right, collectives(WrapsInVain)),
@@ -190,6 +212,14 @@ class Offers:
     @hookimpl
     def anychip_collectives(self, backend):
         return offers(backend, CollectivesOffer)
+
+    @hookimpl
+    def anychip_attention_kernels(self, backend):
+        return offers(backend, AttentionOffer)
+
+    @hookimpl
+    def anychip_optimizer_kernels(self, backend):
+        return offers(backend, OptimizerOffer)
 
     @hookimpl
     def anychip_zero_1(self, backend):
