@@ -98,8 +98,8 @@ def trl_accumulates_and_resumes_as_its_stock_run(name, stream):
         settings = {**STOCK, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "output_dir": folder}
         steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
         trainer = trl_trainer(name, wrap, stream, save_strategy="steps", save_steps=2, **settings, **steps)
-        # KTO's loss is a function of the whole batch, which a resumed run has said already.
-        with pytest.warns(AnychipWarning) if name == "KTO" and folder == "ours" else nullcontext():
+        # KTO's loss is a function of the whole batch.
+        with pytest.warns(AnychipWarning, match="whole batch") if name == "KTO" and wrap is adapt else nullcontext():
             trainer.train(resume)
         return trainer
 

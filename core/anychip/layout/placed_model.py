@@ -115,6 +115,9 @@ class PlacedModel:
         """Swap the wrapped weights for aliases, since the wrapper takes any backward pass for part of a step."""
         aliases = {weight: nn.Parameter(weight.detach(), weight.requires_grad) for weight in self._wrapped}
         with ExitStack() as undo:
+            if self._data_parallel:  # A loss may have kept the wrapper, as those of sentence-transformers do.
+                undo.enter_context(replaced(self._data_parallel.module, forward=self.model))
+                undo.enter_context(replaced(self._use, averaged=self._use.averaged))
             for module in self.model.modules() if self._data_parallel else ():
                 weights = module._parameters
                 undo.callback(weights.update, dict(weights))
