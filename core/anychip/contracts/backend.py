@@ -46,6 +46,8 @@ class BackendSpec:
     environment: Mapping[str, str] = field(default_factory=dict)
     #: The oldest plugin API that the backend works with.
     api_version: int = 1
+    #: Leave the backend out if another has its name, as a name or as a device type.
+    last_resort: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,8 +25,6 @@ from anychip.plan import Plan
 
 #: The value in the plan of a backend that has hardware here, and could not be used.
 PASSED_OVER = "passed over"
-#: The priority of a backend that serves a device type, under that name, only if no other plugin has it.
-_LAST_RESORT = 1
 _HOW_TO_CHOOSE = "Choose with ANYCHIP_BACKEND or Runtime(backend=...)"
 
 
@@ -130,11 +128,7 @@ def _specs() -> list[Offered[BackendSpec]]:
 
 def _gives_way(spec: BackendSpec, other: BackendSpec) -> bool:
     """A last resort leaves a device type to its own plugin, even one that finds the device unusable."""
-    return _is_last_resort(spec) and not _is_last_resort(other) and spec.name in (other.name, other.device_type)
-
-
-def _is_last_resort(spec: BackendSpec) -> bool:
-    return spec.priority == _LAST_RESORT and spec.device_type is None
+    return spec.last_resort and not other.last_resort and spec.name in (other.name, other.device_type)
 
 
 def _probe(spec: BackendSpec) -> Availability:

@@ -122,7 +122,7 @@ class Registry:
         if self._manager.is_registered(plugin):
             return
         self._remove(source)
-        self._manager.passed_over = passed_over = []
+        self._manager.passed_over = passed_over = list[str]()
         try:
             self._plugins[source] = plugin = plugin() if isinstance(plugin, type) else plugin
             self._manager.register(plugin, name=str(source))

@@ -90,6 +90,7 @@ def choose_master_dtypes(optimizer: Optimizer, choices: Choices, plan: Plan) -> 
     """Choose the types of the weights that get a copy, and say in the plan what becomes of half-precision ones."""
     setting = choices.get("master_weights", Choice("auto", "the default"))
     implied = choices.get("implies_master_weights") if setting.value == "auto" else None
+    dtypes: tuple[torch.dtype, ...]
     # FSDP and DeepSpeed keep copies only under mixed precision.
     if implied and "precision" in choices and choices["precision"].value != "fp32":
         dtypes, reason = HALF_PRECISION, f"as {implied.source} would have kept them"

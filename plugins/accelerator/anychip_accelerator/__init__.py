@@ -26,8 +26,7 @@ class Served:
 def anychip_backends() -> list[BackendSpec]:
     create = "anychip_accelerator.backend:AcceleratorBackend"
     return [
-        # Priority 1 gives way to any other plugin for the device type.
-        BackendSpec(name=name, priority=1, probe=partial(machine.probe, name), create=create)
+        BackendSpec(name=name, priority=1, last_resort=True, probe=partial(machine.probe, name), create=create)
         for name in machine.device_types()
     ]
 
