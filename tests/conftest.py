@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from types import SimpleNamespace
@@ -18,6 +19,13 @@ from anychip_neuron import machine as neuron
 pytest.register_assert_rewrite("support")
 # A shell starts its background jobs with Ctrl-C ignored, and the processes that tests launch would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """The stock Trainer collects garbage in each run, which with torch and transformers in view takes half a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Runs the named cases in one launch, and writes each one's fault, if any, to a file for each rank."""
 
+import gc
 import json
 import os
 import sys
@@ -18,6 +19,7 @@ def main(folder, size, *names):
     anychip.TrainingArguments(ddp_timeout=90).device  # noqa: B018
     collectives, faults = anychip.Runtime().collectives, {}
     cases = cases_for(int(size) if size.isdecimal() else size)
+    gc.freeze()  # The stock Trainer collects garbage in each run, and need not look at the libraries' objects.
     for name in names:
         Path(folder, name).mkdir(exist_ok=True)
         os.chdir(Path(folder, name))

@@ -1,6 +1,7 @@
 """Half-precision weights learn through fp32 copies, or the run says what is lost."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support.optimizers import Two
 from support.tasks import CAUSAL, collate
 from support.trainers import build, extended, plain
 
-pytestmark = pytest.mark.filterwarnings("error::anychip.AnychipWarning")
+pytestmark = pytest.mark.filterwarnings("error::anychip.AnychipWarning", "ignore:.*end as they began")
 
 ROWS = CAUSAL.rows(16)
 SLOW_ADAMW = {"optim": "adamw_torch", "learning_rate": 1e-5, "save_steps": 2}
@@ -121,6 +122,15 @@ def test_updates_that_round_away_warn_once_the_warm_up_is_over():
     trainer.train()
     assert trainer.plan["master weights"].reason.startswith("measured")
     build(model_in(torch.bfloat16), extended(**SLOW_ADAMW, master_weights=False), ROWS).train()
+
+
+def test_a_run_whose_whole_change_rounds_away_in_the_model_warns_at_its_end():
+    implied = {**SLOW_ADAMW, "bf16": True, "fsdp": "full_shard"}
+    with pytest.warns(AnychipWarning, match=r"\d\d% of the trained weights end as they began"):
+        build(model_in(torch.bfloat16), extended(**implied), ROWS).train()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", AnychipWarning)
+        build(model_in(torch.bfloat16), extended(**{**implied, "learning_rate": 1e-2}), ROWS).train()
 
 
 @pytest.mark.parametrize("steps", [1, 4])

@@ -14,12 +14,13 @@ from anychip.attributes import replaced
 from anychip.batching.tensors import Batch, map_tensors, same_values
 from anychip.checks.index_guard import IndexGuard
 from anychip.checks.objective import Objective
+from anychip.contracts import Backend
 from anychip.errors import describe
 from anychip.layout.device_scope import on_the_host
 from anychip.layout.forward_scope import ContextFactory
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.together import failing_together
-from anychip.randomness import restoring_rng, rng_state
+from anychip.randomness import RngState, restoring_rng, rng_state
 
 logger = logging.getLogger(__name__)
 
@@ -72,10 +73,10 @@ class Probe:
             objective.set_mode(self.model)
             if self.in_evaluation_mode:
                 self.model.eval()
-            before = rng_state(backend)
+            before = _generators(backend)
             with torch.set_grad_enabled(objective.training):
                 yield
-            self.drew_noise = self.drew_noise or not same_values(before, rng_state(backend))
+            self.drew_noise = self.drew_noise or not same_values(before, _generators(backend))
 
     def failing_together(self) -> AbstractContextManager[None]:
         """A context in which an error on any rank is a `PassFailed` on all."""
@@ -148,6 +149,12 @@ class Probe:
         squares = self.world.sum_numbers([float(part.square().sum()) for part in parts])
         differences, norms = torch.tensor(squares, dtype=torch.float64).sqrt().view(2, -1)
         return bool((differences <= self.tolerance * (_OF_ITS_OWN * norms + _OF_THE_FULL * norms.norm())).all())
+
+
+def _generators(backend: Backend) -> RngState:
+    """The generators' state, with Python's 625 numbers as one, which is far quicker to compare."""
+    state = rng_state(backend)
+    return {**state, "python": hash(state["python"])}
 
 
 def decide(objective: Objective, check: Callable[[Probe], T], passed: Callable[[T], bool | None]) -> T:

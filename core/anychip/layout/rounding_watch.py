@@ -1,4 +1,4 @@
-"""Measures, in one real step, how much of the update is lost to weights in half precision."""
+"""Measures how much of the real updates is lost to weights in half precision."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,50 +15,80 @@ from anychip.layout.mixed_precision import HALF_PRECISION
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.plan import Plan
 
-_LARGE_SHARE = 0.25
+_LARGE_SHARE_OF_A_STEP, _LARGE_SHARE_OF_A_RUN = 0.25, 0.5
 _MOST_WEIGHTS, _ELEMENTS_OF_EACH = 64, 4096
 #: The settings with which an optimizer carries small updates over by itself.
 _COMPENSATES = re.compile("kahan|stochastic_round|master_weight")
 
 
+#: Estimates how many of a weight's elements that had a gradient have not moved since, and how many had one.
+_Counter = Callable[[], torch.Tensor]
+
+
 @dataclass(eq=False)
 class RoundingWatch:
+    """All ranks call its methods together, and have the same learning rate."""
+
     masters: MasterWeights
     backend: Backend
     world: Collectives
     plan: Plan
     is_due: bool
-    _last_rate: float = 0.0
+    _last_rate: float | None = None
+    #: Of weights that have master weights, from the optimizer's first step.
+    _since_the_start: list[_Counter] | None = None
 
     @contextmanager
     def around_update(self) -> Iterator[None]:
-        """Measure the first update that is past any warm-up. All ranks call this, with the same learning rate."""
+        """Measure the first update that is past any warm-up, for the weights that have no master weights."""
         optimizer = self.masters.optimizer
+        if self.is_due and self._last_rate is None and not self.world.sum_numbers([len(optimizer.state)])[0]:
+            self._since_the_start = self._counters(self.masters.covered())
         if not (self.is_due and self._rate_has_peaked(optimizer)):
             yield
             return
         self.is_due = False
-        rounded = [each for each in optimized_weights(optimizer) if self._is_rounded(each)]
-        counters = [self._counter(weight) for weight in rounded[:: len(rounded) // _MOST_WEIGHTS + 1]]
+        counters = self._counters([each for each in optimized_weights(optimizer) if self._is_rounded(each)])
         yield
+        if (share := self._unmoved_share(counters)) is None:
+            return
+        finding = f"in one step, {share:.0%} of the half-precision weights that had a gradient did not move"
+        self.plan.record("master weights", False, f"measured: {finding}")
+        if share > _LARGE_SHARE_OF_A_STEP:
+            warn(
+                f"Updates round away: {finding}. Set master_weights=True, which has the optimizer update fp32 copies, "
+                "or load the model with dtype=torch.float32. master_weights=False accepts the loss silently."
+            )
+
+    def finish(self) -> None:
+        """Warn if the master weights have moved too little for the model, which is what gets saved, to show it."""
+        counters, self._since_the_start = self._since_the_start, None
+        if counters is not None and (share := self._unmoved_share(counters) or 0) > _LARGE_SHARE_OF_A_RUN:
+            warn(
+                f"{share:.0%} of the trained weights end as they began: what their fp32 master weights have learnt "
+                "rounds away in the half-precision model. To keep so small a change, load it with dtype=torch.float32."
+            )
+
+    def _unmoved_share(self, counters: list[_Counter]) -> float | None:
         counts = sum((count() for count in counters), torch.zeros(2, device=self.backend.device))
         self.backend.end_step()
         unmoved, pushed = self.world.sum_numbers(counts.tolist())
-        if pushed:
-            self._report(unmoved / pushed)
+        return unmoved / pushed if pushed else None
 
     def _rate_has_peaked(self, optimizer: Optimizer) -> bool:
         rate = max(float(group.get("lr") or 0) for group in optimizer.param_groups)
         last_rate, self._last_rate = self._last_rate, rate
-        return 0 < rate <= last_rate
+        return 0 < rate <= (last_rate or 0)
 
     def _is_rounded(self, weight: torch.Tensor) -> bool:
-        has_gradient = weight.grad is not None and not weight.grad.is_sparse
-        return has_gradient and weight.dtype in HALF_PRECISION and not self.masters.covers(weight)
+        return weight.grad is not None and weight.dtype in HALF_PRECISION and not self.masters.covers(weight)
+
+    def _counters(self, weights: list[torch.Tensor]) -> list[_Counter]:
+        dense = [weight for weight in weights if not torch.as_tensor(weight.grad).is_sparse]
+        return [self._counter(weight) for weight in dense[:: len(dense) // _MOST_WEIGHTS + 1]]
 
     @torch.no_grad()
-    def _counter(self, weight: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Return a function that estimates how many elements with a gradient have not moved, and how many have one."""
+    def _counter(self, weight: torch.Tensor) -> _Counter:
         stride = self.masters.local(weight, weight).numel() // _ELEMENTS_OF_EACH | 1
 
         def sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -68,15 +98,6 @@ class RoundingWatch:
         return lambda: (
             stride * torch.stack([pushed & (sample(weight) == before), pushed]).sum(1).to(self.backend.device)
         )
-
-    def _report(self, share: float) -> None:
-        finding = f"in one step, {share:.0%} of the half-precision weights that had a gradient did not move"
-        self.plan.record("master weights", False, f"measured: {finding}")
-        if share > _LARGE_SHARE:
-            warn(
-                f"Updates round away: {finding}. Set master_weights=True, which has the optimizer update fp32 copies, "
-                "or load the model with dtype=torch.float32. master_weights=False accepts the loss silently."
-            )
 
 
 def compensates_for_rounding(optimizer: Optimizer) -> bool:

@@ -97,6 +97,7 @@ class TrainingLoop:
         trainer, log = self.trainer, self.log
         trainer.store_flos()
         log.finish()
+        self.step.finish()
         metrics = speed_metrics("train", self._started, num_samples=log.examples, num_steps=log.steps)
         metrics.update(total_flos=trainer.state.total_flos, train_loss=log.mean_loss, **log.counts())
         self._private.add_memory_metrics(metrics)

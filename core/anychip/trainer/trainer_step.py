@@ -102,6 +102,11 @@ class TrainerStep(StepListener):
         self.was_split = limit.size != size_before
         return verdict
 
+    def finish(self) -> None:
+        """Look at the weights once more, since no later step shows what the last update did."""
+        self._optimizer.spoilt.stop_if_any()
+        self._optimizer.rounding.finish()
+
     def _run_as_stock(self, step: Step) -> StepVerdict | None:
         """Give `training_step` the counts of the full step, and leave all scaling to it."""
         trainer, group, device = self._trainer, self._placed.mesh.data, self._placed.backend.device

@@ -49,7 +49,6 @@ class TrainingLog:
 
     def finish(self) -> None:
         self.watch.catch_up()
-        self.watch.check_weights()  # No later step shows what the last update did.
         if self._totals.failures_in_a_row and self._totals.skipped_steps == self._trainer.state.global_step:
             raise self.watch.never_finite()
 
