@@ -220,6 +220,7 @@ def test_the_sweeps_hard_cases_are_exact(case):
     assert {mode: verdict for mode, (verdict, _) in found.items()} == dict.fromkeys(sweep.MODES, "exact"), found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("field", "count"), [("text", 8), ("vision", 2), ("audio", 1), ("multimodal", 2)])
 def test_a_slice_of_the_sweep_has_no_silent_case_and_no_crash(field, count):
     cases = [case for case in sweep.cases() if architectures.HEADS[case[0]][0] == field]

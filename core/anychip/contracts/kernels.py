@@ -26,7 +26,10 @@ class AttentionCall:
 
 
 class AttentionKernel(ABC):
-    """Computes attention for one model. Under tensor parallel it gets this rank's heads."""
+    """Computes attention. Under tensor parallel it gets this rank's heads.
+
+    It must go by each call, since it also gets those of a model that runs beside its own, such as a teacher.
+    """
 
     @abstractmethod
     def attend(self, call: AttentionCall) -> torch.Tensor | None:
