@@ -15,7 +15,7 @@ from anychip.contracts import Processes, Request
 from anychip.plan import Plan
 from anychip_neuron import machine
 from anychip_neuron.options import NeuronOptions, configure
-from plugins.machines import trainium
+from plugins.machines import trainium, tree
 from support.tasks import CLASSIFY
 from support.trainers import LIKE_THE_ORACLE, build
 
@@ -67,6 +67,30 @@ def test_xla_is_the_default_only_on_a_device_that_the_user_set(instance, device,
     assert anychip.backends()[0].name == first
 
 
+def tpu(root, device="0x0063"):
+    card = "sys/bus/pci/devices/0000:00:04.0"
+    tree(root, {f"{card}/vendor": "0x1ae0\n", f"{card}/device": f"{device}\n"})
+
+
+@pytest.mark.parametrize(
+    ("card", "device", "first"), [("0x0063", "", "xla"), ("0x0063", "CPU", "cpu"), ("0x0042", "", "cpu")]
+)
+def test_a_tpu_is_the_default_unless_another_device_is_named(instance, tmp_path, card, device, first):
+    """Google's other cards, such as its network card, are no TPU."""
+    instance("n2d", 0, torch_xla="2.9.0", libtpu="0.0.21")
+    tpu(tmp_path, card)
+    os.environ.update({"PJRT_DEVICE": device} if device else {})
+    assert anychip.backends()[0].name == first
+
+
+@pytest.mark.parametrize("installed", [{}, {"torch_xla": "2.9.0"}])
+def test_a_tpu_without_its_libraries_gives_a_loud_warning(instance, tmp_path, installed):
+    instance("n2d", 0, **installed)
+    tpu(tmp_path)
+    with pytest.warns(UserWarning, match="run goes to 'cpu'.*torch-xla and libtpu"):
+        assert Runtime().backend.name == "cpu"
+
+
 @pytest.mark.parametrize(
     ("name", "on_xla", "workers", "tensor", "visible", "message"),
     [
@@ -75,6 +99,9 @@ def test_xla_is_the_default_only_on_a_device_that_the_user_set(instance, device,
         ("trn1.32xlarge", True, 8, 4, None, "tensor_parallel_size of 2 or 8"),
         ("trn1.32xlarge", True, 8, 1, "0-3,8-11", None),
         ("trn1.32xlarge", True, 2, 1, "0-3", "2 processes run on this machine, but 4 Neuron cores"),
+        ("trn1.32xlarge", True, 32, 1, "7", None),
+        ("unheard.of", True, 33, 1, "7", "but 32 Neuron cores"),
+        ("trn2.48xlarge", False, 2, 1, "7", "but 1 Neuron cores"),
         ("trn2.48xlarge", True, 2, 1, None, "allow 1, 4, 16, 64"),
         ("trn2.48xlarge", False, 2, 1, None, None),
         ("trn2.48xlarge", False, 65, 1, None, "but 64 Neuron cores"),

@@ -1,7 +1,5 @@
 """The backends for AWS Trainium, on either of its software stacks, and for any other XLA device."""
 
-import os
-
 from anychip import hookimpl, portable
 from anychip.contracts import (
     ArgumentSpec,
@@ -26,8 +24,6 @@ NAMES = ("neuron", "xla")
 @hookimpl
 def anychip_backends() -> list[BackendSpec]:
     native = machine.installed_stack() == "native"
-    # Importing torch_xla fills in CPU or NEURON by itself, so neither shows a choice by the user.
-    has_own_device = os.environ.get("PJRT_DEVICE", "CPU").upper() not in ("", "CPU", "NEURON")
     return [
         BackendSpec(
             name="neuron",
@@ -40,7 +36,7 @@ def anychip_backends() -> list[BackendSpec]:
         ),
         BackendSpec(
             name="xla",
-            priority=25 if has_own_device else -10,
+            priority=25 if machine.has_xla_accelerator() else -10,
             probe=machine.probe_xla,
             create="anychip_neuron.xla:XlaBackend",
             options=XlaOptions,

@@ -1,4 +1,4 @@
-"""Finds this machine's Neuron hardware and software from local files, without importing torch."""
+"""Finds this machine's Neuron or TPU hardware and software from local files, without importing torch."""
 
 import os
 import re
@@ -23,6 +23,8 @@ _INSTANCES = {
     "trn2.48xlarge": (64, (1, 4, 16, 64)),
     "trn2u.48xlarge": (64, (1, 4, 16, 64)),
 }
+# The PCI identifiers by which torch-xla 2.9 knows a TPU.
+_TPU_VENDOR, _TPU_DEVICES = "0x1ae0", ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
 
 
 def version_of(distribution: str) -> str | None:
@@ -44,16 +46,24 @@ def _chips() -> int:
     return len(list(ROOT.glob("dev/neuron[0-9]*")))
 
 
-def _instance() -> str:
+def _text(file: Path) -> str:
     try:
-        return (ROOT / "sys/devices/virtual/dmi/id/product_name").read_text().strip()
+        return file.read_text().strip()
     except OSError:
         return ""
 
 
+def _instance() -> str:
+    return _text(ROOT / "sys/devices/virtual/dmi/id/product_name")
+
+
+def is_first_generation() -> bool:
+    return _instance().startswith(("trn1", "inf2"))
+
+
 def probe_neuron() -> Availability:
     chips, instance, stack = _chips(), _instance(), installed_stack()
-    first_generation = instance.startswith(("trn1", "inf2"))
+    first_generation = is_first_generation()
     install = _INSTALL["xla" if first_generation else "native"]
     placeholder = f"The installed torch-neuronx is the default index's placeholder. Replace it with: {install}"
     if not chips:
@@ -70,18 +80,41 @@ def probe_neuron() -> Availability:
     return Availability(True, f"Found {chips} Neuron chip{'s' * (chips > 1)}, and the {stack} stack.")
 
 
+def _has_tpu() -> bool:
+    cards = ROOT.glob("sys/bus/pci/devices/*")
+    return any(_text(card / "vendor") == _TPU_VENDOR and _text(card / "device") in _TPU_DEVICES for card in cards)
+
+
+def has_xla_accelerator() -> bool:
+    """Whether the user has named an accelerator, or has named no device on a machine with a TPU."""
+    # Importing torch_xla fills in CPU or NEURON by itself, so neither shows a choice by the user.
+    device = os.environ.get("PJRT_DEVICE", "").upper()
+    return device not in ("CPU", "NEURON") if device else _has_tpu()
+
+
 def probe_xla() -> Availability:
-    if version_of("torch-xla") is None:
-        return Availability(False, 'torch-xla is not installed. Install the "xla" extra.')
-    device = os.environ.get("PJRT_DEVICE")
+    device, has_torch_xla = os.environ.get("PJRT_DEVICE"), version_of("torch-xla") is not None
+    if not device and _has_tpu():
+        # Without libtpu, torch-xla would settle for its CPU device.
+        has_libtpu = "TPU_LIBRARY_PATH" in os.environ or any(map(version_of, ("libtpu", "libtpu-nightly")))
+        if has_torch_xla and has_libtpu:
+            return Availability(True, "Found a TPU.")
+        reason = 'The TPU needs torch-xla and libtpu. Install them with: pip install "torch_xla[tpu]"'
+        return Availability(False, reason, hardware_found=True)
+    if not has_torch_xla:
+        reason = 'torch-xla is not installed. Install the "xla" extra.'
+        return Availability(False, reason, hardware_found=has_xla_accelerator())
     return Availability(True, f"PJRT_DEVICE is {device}." if device else "torch-xla will pick the PJRT_DEVICE.")
 
 
-def _cores() -> int | None:
-    """Count the logical cores that this job may use."""
-    if visible := os.environ.get("NEURON_RT_VISIBLE_CORES"):
-        spans = [[int(end) for end in span.split("-")] for span in visible.split(",")]
-        return sum(span[-1] - span[0] + 1 for span in spans)
+def _visible_cores() -> int:
+    """Count the cores in NEURON_RT_VISIBLE_CORES, which are none if it is not set."""
+    visible = os.environ.get("NEURON_RT_VISIBLE_CORES", "")
+    spans = [[int(end) for end in span.split("-")] for span in visible.split(",") if span]
+    return sum(span[-1] - span[0] + 1 for span in spans)
+
+
+def _installed_cores() -> int | None:
     if (instance := _instance()) in _INSTANCES:
         unpaired = instance.startswith("trn2") and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
         return _INSTANCES[instance][0] * (2 if unpaired else 1)
@@ -89,7 +122,7 @@ def _cores() -> int | None:
     return sum(counts) or None
 
 
-def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool) -> None:
+def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool = False) -> None:
     """Refuse a number of ranks, or a tensor-parallel size, that the instance's links or visible cores do not allow."""
     workers, instance = context.processes.local_size, _instance()
     legal = _INSTANCES[instance][1] if on_xla and instance in _INSTANCES else None
@@ -100,11 +133,14 @@ def check_layout(context: BackendContext, *, on_xla: bool, runtime_started: bool
         )
     if legal and instance.startswith("trn1") and context.request.tensor_parallel_size == 4:
         raise AnychipError(f"Four neighbouring cores of {instance} form no ring. Use a tensor_parallel_size of 2 or 8.")
-    # A runtime that has started has narrowed the visible cores to this rank's own.
-    if runtime_started or (cores := _cores()) is None:
+    visible, shares_on_xla = _visible_cores(), on_xla and workers > 1
+    # Importing torch_xla under a launcher checks the visible cores, and then narrows them to this rank's own.
+    if shares_on_xla and visible == 1:
+        visible = 0
+    # A native runtime narrows them when it starts.
+    if runtime_started or (cores := visible or _installed_cores()) is None:
         return
-    must_match = on_xla and workers > 1 and "NEURON_RT_VISIBLE_CORES" in os.environ
-    if workers > cores or (must_match and workers != cores):
+    if workers > cores or (shares_on_xla and visible and workers != visible):
         raise AnychipError(
             f"{workers} processes run on this machine, but {cores} Neuron cores are visible. Start one process for "
             "each, or change NEURON_RT_VISIBLE_CORES."

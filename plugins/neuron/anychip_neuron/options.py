@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +33,9 @@ class NeuronOptions(XlaOptions):
     logical_core_size: Literal[1, 2] | None = None
 
 
-def configure(context: BackendContext, cache_variable: str, *, runtime_started: bool) -> None:
+def configure(
+    context: BackendContext, cache_variable: str, *, runtime_started: bool, default_flags: Sequence[str] = ()
+) -> None:
     """Set what the compiler and the runtime read when they start, keeping what the user has set."""
     options: NeuronOptions = context.options
     flags = os.environ.get("NEURON_CC_FLAGS", "")
@@ -47,12 +50,12 @@ def configure(context: BackendContext, cache_variable: str, *, runtime_started: 
                 )
             os.environ[variable] = str(value)
     # Older compilers cast fp32 products to bf16 unasked. The core size must be the runtime's.
-    defaults = {"auto-cast": "none", "logical-nc-config": os.environ.get("NEURON_LOGICAL_NC_CONFIG")}
-    for flag, default in defaults.items():
-        if default and not re.search(rf"--{flag}[= ]", flags):
-            flags += f" --{flag}={default}"
+    core_size = [f"--logical-nc-config={size}"] if (size := os.environ.get("NEURON_LOGICAL_NC_CONFIG")) else []
+    for flag in ("--auto-cast=none", *core_size, *default_flags):
+        if flag.partition("=")[0] not in re.split(r"[=\s]", flags):
+            flags += f" {flag}"
     os.environ["NEURON_CC_FLAGS"] = flags.strip()
     if options.cache_dir:
         os.environ[cache_variable] = options.cache_dir
-    context.plan.record("compiler flags", flags.strip(), "NEURON_CC_FLAGS, backend_options, and no silent casts")
+    context.plan.record("compiler flags", flags.strip(), "NEURON_CC_FLAGS, backend_options and the defaults")
     context.plan.record("compile cache", os.environ.get(cache_variable, "the SDK's default"), cache_variable)

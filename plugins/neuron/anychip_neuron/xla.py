@@ -11,10 +11,11 @@ import torch
 import torch_xla
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
+from torch_xla.runtime import device_type
 
 from anychip import AnychipError
 from anychip.contracts import Backend, BackendContext, Capabilities
-from anychip_neuron import launcher, machine
+from anychip_neuron import machine
 from anychip_neuron.native import OUT_OF_MEMORY
 from anychip_neuron.options import configure
 
@@ -30,11 +31,11 @@ _DEVICE_MODULE = SimpleNamespace(
 
 
 def on_host() -> bool:
-    return bool(torch_xla.runtime.device_type() == "CPU")
+    return bool(device_type() == "CPU")
 
 
 def _require_backward_passes(device: torch.device) -> None:
-    """Refuse a process that ran a backward pass before XLA was loaded: autograd counts the devices only once."""
+    """Refuse a process that ran a backward pass before XLA had started: autograd counts the devices only once."""
     try:  # This compiles nothing, since nothing is read.
         with torch.inference_mode(False), torch.enable_grad():
             torch.ones(1, device=device, requires_grad=True).sum().backward()
@@ -42,8 +43,8 @@ def _require_backward_passes(device: torch.device) -> None:
         if "device_ready_queues_" not in str(error):
             raise
         raise AnychipError(
-            "This process made a backward pass before torch_xla was loaded, so torch cannot make one on XLA. "
-            "Put `import torch_xla` at the top of the script."
+            "This process made a backward pass before torch-xla had its device, so torch cannot make one on XLA. "
+            "Call anychip.Runtime() before that pass."
         ) from error
 
 
@@ -52,7 +53,7 @@ class XlaBackend(Backend):
         self._plan = context.plan
         capabilities = Capabilities(
             lazy=True,
-            needs_verification=False,
+            needs_verification=not on_host(),
             float64=on_host(),
             static_shapes=context.options.pad_shapes,
             real_results=os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") != "1",
@@ -64,11 +65,25 @@ class XlaBackend(Backend):
         self.device = torch_xla.device()
         _require_backward_passes(self.device)
         vars(torch).setdefault("xla", _DEVICE_MODULE)
-        plan, kind = self._plan, torch_xla.runtime.device_type()
-        plan.record("PJRT device", kind, "from PJRT_DEVICE")
-        if kind == "TPU":
-            import_module("torch_xla.backends").set_mat_mul_precision("highest")
-            plan.record("fp32 products", "exact", "by default a TPU rounds their inputs to bf16")
+        self._plan.record("PJRT device", device_type(), "from PJRT_DEVICE")
+        if device_type() == "TPU":
+            reason = "set by torch_xla.backends.set_mat_mul_precision; its default rounds their inputs to bf16"
+            self._plan.record("fp32 products", torch_xla._XLAC._xla_get_mat_mul_precision(), reason)
+
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        if device_type() != "TPU":
+            yield
+            return
+        # The public setter logs a warning at every call. The setting acts when a graph is compiled, hence the syncs.
+        before = torch_xla._XLAC._xla_get_mat_mul_precision()
+        torch_xla.sync()
+        torch_xla._XLAC._xla_set_mat_mul_precision("highest")
+        try:
+            yield
+            torch_xla.sync()
+        finally:
+            torch_xla._XLAC._xla_set_mat_mul_precision(before)
 
     def place(self, model: torch.nn.Module) -> None:
         # Moving makes new parameters even when they are there already, which an optimizer would not know.
@@ -115,11 +130,13 @@ class XlaBackend(Backend):
 
 class NeuronXlaBackend(XlaBackend):
     def __init__(self, context: BackendContext) -> None:
-        if (device := torch_xla.runtime.device_type()) != "NEURON":
+        if (device := device_type()) != "NEURON":
             raise AnychipError(
                 f"The neuron backend needs PJRT_DEVICE=NEURON, and it is {device}. Unset it, or use the xla backend."
             )
-        configure(context, "NEURON_COMPILE_CACHE_URL", runtime_started=torch_xla._XLAC._xla_runtime_is_initialized())
-        has_its_core = torch.distributed.is_initialized() or launcher.launched_processes() is not None
-        machine.check_layout(context, on_xla=True, runtime_started=has_its_core)
+        # Trn1 transposes by a matrix product, in which an infinity, as in an attention mask, can become NaN.
+        flags = ["--model-type=transformer", *["--enable-saturate-infinity"] * machine.is_first_generation()]
+        started = torch_xla._XLAC._xla_runtime_is_initialized()
+        configure(context, "NEURON_COMPILE_CACHE_URL", runtime_started=started, default_flags=flags)
+        machine.check_layout(context, on_xla=True)
         super().__init__(context)
