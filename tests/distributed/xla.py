@@ -1,5 +1,8 @@
 """Two XLA processes. Each sees other rows or holds other weights, so a collective that did nothing would show."""
 
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
 import pytest
 import torch
 
@@ -11,17 +14,35 @@ from support.tasks import CLASSIFY, COMPLETE
 from support.trainers import build, logged, plain
 
 
-@case("xla")
-def collectives_on_the_device():
+@contextmanager
+def as_on_an_accelerator(runtime):
+    """Take the path that calls XLA's own reduction, for which a stand-in reduces over gloo."""
+    group = runtime.collectives
+
+    def all_reduce(reduce_type, inputs, scale=1.0, groups=None, pin_layout=True):
+        runtime.backend.end_step()
+        return (group._host.all_reduce(inputs.detach().cpu(), reduce_type) * scale).to(inputs.device)
+
+    with (
+        mock.patch.multiple(group, _staged=False, bucket_bytes=2**12),
+        mock.patch("torch_xla.core.xla_model.all_reduce", side_effect=all_reduce) as called,
+    ):
+        yield
+    called.assert_called()
+
+
+@case("xla", staged=(nullcontext,), own=(as_on_an_accelerator,))
+def collectives_on_the_device(transport):
     runtime = Runtime()
     group, own = runtime.collectives, torch.tensor([RANK + 1.0, 10.0])
-    results = [
-        group.all_reduce(own.to(runtime.device), "mean"),
-        group.broadcast(own.to(runtime.device), source=1),
-        group.all_gather(own[: RANK + 1].to(runtime.device)),
-        group.reduce_scatter(own.to(runtime.device)),
-        group.all_reduce(torch.tensor([2**24 + RANK], device=runtime.device)),
-    ]
+    with transport(runtime):
+        results = [
+            group.all_reduce(own.to(runtime.device), "mean"),
+            group.broadcast(own.to(runtime.device), source=1),
+            group.all_gather(own[: RANK + 1].to(runtime.device)),
+            group.reduce_scatter(own.to(runtime.device)),
+            group.all_reduce(torch.tensor([2**24 + RANK], device=runtime.device)),
+        ]
     assert {result.device.type for result in results} == {"xla"}
     assert [result.cpu().tolist() for result in results] == [
         [1.5, 10],
@@ -47,7 +68,8 @@ def matches_the_cpu(layout, task, family):
         start = model(RANK)
         keywords = {"optimizers": (momentum(start), None), "runtime": Runtime(**layout)}
         trainer = build(start, plain(**args, max_grad_norm=1.0), rows, **keywords)
-        trainer.train(resume)
+        with as_on_an_accelerator(trainer.runtime) if resume and layout == ZERO else nullcontext():
+            trainer.train(resume)
         assert start.device.type == "xla"
         assert logged(trainer) == pytest.approx(losses, abs=1e-4)
         oracle.assert_same_weights(type(expected).from_pretrained("out/checkpoint-3"), expected, 1e-4)

@@ -4,18 +4,25 @@ import json
 import math
 import os
 import warnings
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch_xla._internal import neuron
 from torch_xla.core import xla_model
 from torch_xla.debug import metrics
 
 import anychip
+from anychip.contracts import Processes, Request
+from anychip.plan import Plan
 from anychip.trainer import compilations
-from anychip_neuron import machine
+from anychip_neuron import machine, xla
+from anychip_neuron.options import NeuronOptions
 from anychip_neuron.xla_collectives import XlaCollectives
 from plugins import journey
 from plugins.machines import trainium
@@ -28,6 +35,10 @@ SMALL = {"num_hidden_layers": 1}
 
 def count(name):
     return (metrics.metric_data(name) or [0])[0]
+
+
+def bytes_read():
+    return (metrics.metric_data("InboundData") or [0, 0])[1]
 
 
 def stays_on_the_cpu_unasked():
@@ -53,6 +64,33 @@ def classification():
     assert report["plan"]["verification"]["value"] == "off"
     assert 2 <= report["metrics"]["compilations"] <= 10
     return report
+
+
+def after_set_up_only_saving_reads_the_model():
+    rows, model = CLASSIFY.rows(12), CLASSIFY.model("bert", **SMALL, vocab_size=4096)
+    size = 4 * model.num_parameters()
+    evaluating = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4}
+    args = extended(backend="xla", save_strategy="steps", save_steps=3, save_only_model=True, **evaluating)
+    watch, before = journey.Watch(bytes_read), bytes_read()
+    trainer = build(model, args, rows, eval_dataset=rows, callbacks=[watch])
+    trainer.train()
+    assert trainer.plan["evaluation padding"].value == "lengths and rows"
+    assert "checked" in trainer.plan["evaluation loss"].reason
+    copies = np.diff([before, *watch.values, bytes_read()]) / size
+    assert copies == pytest.approx([1, 0, 0, 1], abs=0.05)  # The set-up, and three steps of which the last saves.
+
+
+def weights_that_are_not_finite_are_found_on_the_device():
+    runtime, model = anychip.Runtime("xla"), torch.nn.Sequential(*(torch.nn.BatchNorm1d(999) for _ in range(2)))
+    model[0].running_mean[5] = math.nan  # A placeholder.
+    placed, before = runtime._engine.place_model(model), bytes_read()
+    assert placed.non_finite_tensors() == []
+    spoilt = {"0.weight": math.nan, "1.weight": math.inf, "1.bias": -math.inf, "1.running_var": math.nan}
+    model.load_state_dict(
+        {name: torch.zeros(999).index_fill(0, torch.tensor(7), v) for name, v in spoilt.items()}, False
+    )
+    assert placed.non_finite_tensors() == list(spoilt)
+    assert bytes_read() - before < 100
 
 
 def tied_weights_accumulation_and_the_users_optimizer():
@@ -136,11 +174,58 @@ def neuron_on_xla_is_refused_on_another_pjrt_device():
         anychip.Runtime("neuron")
 
 
+def neuron_on_xla_starts_on_every_core():
+    """torch-xla's own code prepares the environment, as it does on Trainium. The device itself is never asked for."""
+    torchrun = {"TORCHELASTIC_RUN_ID": "1", "RANK": "7", "LOCAL_RANK": "7", "MASTER_ADDR": "127.0.0.1"}
+    for instance, size, given, flags in [
+        ("trn1.32xlarge", 32, "", "--auto-cast=none --model-type=transformer --enable-saturate-infinity"),
+        ("trn2.48xlarge", 64, "--model-type generic", "--model-type generic --auto-cast=none"),
+    ]:
+        with (
+            mock.patch.dict(
+                os.environ, torchrun, WORLD_SIZE=f"{size}", LOCAL_WORLD_SIZE=f"{size}", NEURON_CC_FLAGS=given
+            ),
+            mock.patch.object(machine, "ROOT", trainium(Path(instance), instance, 16)),
+            mock.patch.object(xla, "device_type", lambda: "NEURON"),
+        ):
+            neuron.configure_pjrt_environment()
+            assert os.environ["NEURON_RT_VISIBLE_CORES"] == "7"
+            processes, spec = (
+                Processes(rank=7, size=size, local_rank=7, local_size=size),
+                SimpleNamespace(name="neuron"),
+            )
+            context = SimpleNamespace(
+                spec=spec, options=NeuronOptions(), request=Request(), processes=processes, plan=Plan()
+            )
+            assert xla.NeuronXlaBackend(context).capabilities.needs_verification
+            assert (context.plan["cores"].value, os.environ["NEURON_CC_FLAGS"]) == (f"{size} of {size}", flags)
+
+
+def a_tpu_is_verified_in_full_precision_and_trains_in_the_scripts():
+    """Only the plugin is told of a TPU. XLA stays on its CPU device, which keeps the setting too."""
+    backends, seen = import_module("torch_xla.backends"), []
+    model = CLASSIFY.model("bert", **SMALL)
+
+    def note(module, inputs, output):
+        seen.extend([backends.get_mat_mul_precision()] * (output.device.type == "xla"))
+
+    model.classifier.register_forward_hook(note)
+    backends.set_mat_mul_precision("high")
+    with mock.patch.object(xla, "device_type", lambda: "TPU"):
+        trainer = build(model, extended(backend="xla"), CLASSIFY.rows(4))
+        trainer.train()
+    backends.set_mat_mul_precision("default")
+    assert seen == ["highest", "high"]
+    assert (trainer.plan["verification"].value, trainer.plan["fp32 products"].value) == ("passed", "high")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     cases = [
         stays_on_the_cpu_unasked,
         classification,
+        after_set_up_only_saving_reads_the_model,
+        weights_that_are_not_finite_are_found_on_the_device,
         tied_weights_accumulation_and_the_users_optimizer,
         a_step_that_is_not_finite_is_masked_on_the_device,
         bf16_and_dropout_resume_exactly,
@@ -149,5 +234,7 @@ if __name__ == "__main__":
         a_compile_only_run_saves_and_reports_nothing,
         the_devices_own_collectives_are_asked_for_sums,
         neuron_on_xla_is_refused_on_another_pjrt_device,
+        neuron_on_xla_starts_on_every_core,
+        a_tpu_is_verified_in_full_precision_and_trains_in_the_scripts,
     ]
     print(json.dumps({case.__name__: case() for case in cases}))

@@ -10,6 +10,9 @@ from support import ROOT
 from support.plugins import python
 
 UNCHOSEN = {"ANYCHIP_BACKEND": None, "PYTHONPATH": ROOT / "tests"}
+#: Neuron turns functionalization off. The conformance kit and `tests/distributed` run with it on, as a TPU does.
+AS_ON_NEURON = {**ON_XLA, "XLA_DISABLE_FUNCTIONALIZATION": "1"}
+QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 def report_of(*module, **environment):
@@ -18,13 +21,33 @@ def report_of(*module, **environment):
 
 def test_on_xlas_cpu_device():
     require_torch_xla()
-    assert report_of("plugins.on_xla", **ON_XLA)["classification"]["device"] == "xla"
+    assert report_of("plugins.on_xla", **AS_ON_NEURON, **QUICK_COMPILER)["classification"]["device"] == "xla"
 
 
-def test_xla_after_a_backward_pass_says_what_to_do():
+def test_a_step_is_a_few_graphs_and_those_with_collectives_are_the_same_on_all_ranks():
     require_torch_xla()
-    code = "import torch, anychip; torch.ones(1, requires_grad=True).sum().backward(); anychip.Runtime('xla')"
-    assert "Put `import torch_xla` at the top" in python("-c", code, check=False, **ON_XLA).stderr
+    report = report_of("plugins.xla_budgets", **AS_ON_NEURON, **QUICK_COMPILER)
+    for name, ranks in report.items():
+        for rank in ranks:
+            assert [1 <= count <= 4 for count in rank["graphs in each step"]] == [True] * 4, (name, rank)
+            assert all(rank["graphs with collectives"]) == ("staged" not in name), name
+            assert rank["graphs with collectives"] == ranks[0]["graphs with collectives"], name
+
+
+def test_xla_after_a_backward_pass_says_what_to_do_and_that_works():
+    require_torch_xla()
+    code = """
+import os, torch, torch_xla
+from anychip import Runtime
+if os.fork():
+    os.wait()
+    Runtime()
+torch.ones(1, requires_grad=True).sum().backward()
+print(Runtime().device)
+"""
+    done = python("-c", code, **ON_XLA)
+    assert "Call anychip.Runtime() before that pass" in done.stderr
+    assert done.stdout.split() == ["xla:0"]
 
 
 @pytest.mark.slow

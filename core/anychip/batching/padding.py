@@ -1,13 +1,13 @@
 """Pads batches of text to a few shapes, for a device on which each new shape is costly."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
 
 from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, map_tensors
-from anychip.contracts import Capabilities
+from anychip.contracts import Capabilities, Collectives
 
 _LABELS = ("labels", "shift_labels")
 _SHORTEST, _DOUBLING_ENDS = 32, 512
@@ -47,6 +47,8 @@ class Padding:
     token: int = 0
     has_decoder: bool = False
     classes: int | None = None
+    #: The longest input and target that any rank has in this pass.
+    shared_lengths: tuple[int, ...] = ()
 
     @classmethod
     def wanted_by(cls, capabilities: Capabilities, config: object, examples: int) -> "Padding":
@@ -65,6 +67,19 @@ class Padding:
     def at_most(self, examples: int | None) -> "Padding":
         return replace(self, examples=min(self.examples, examples)) if self.examples and examples else self
 
+    def shared(self, batches: Sequence[Batch], group: Collectives) -> list["Padding"]:
+        """For each of this rank's batches, the padding that gives it the buckets of all ranks' batches in that pass.
+
+        All ranks call this, with as many batches each. Only a device that compiles each shape needs it.
+        """
+        if self.multiple != 0 or group.size == 1:
+            return [self] * len(batches)
+        passes = zip(*group.all_gather_object([self._lengths(batch) for batch in batches]), strict=True)
+        return [replace(self, shared_lengths=tuple(map(max, zip(*ranks, strict=False)))) for ranks in passes]
+
+    def _lengths(self, batch: Batch) -> list[int]:
+        return [batch[names[0]].shape[1] for names in self.sequences(batch)] if isinstance(batch, Mapping) else []
+
     def __bool__(self) -> bool:
         return self.examples is not None or self.multiple != 1
 
@@ -80,9 +95,9 @@ class Padding:
             return PaddedBatch(batch, None, {}, None)
         padded = dict(batch)
         lengths: dict[int, int] = {}
-        for names in self.sequences(batch):
+        for number, names in enumerate(self.sequences(batch)):
             length = batch[names[0]].shape[1]
-            bucket = self.bucket(length)
+            bucket = self.bucket(max((length, *self.shared_lengths[number : number + 1])))
             # Outputs are trimmed by their length, so a target's must differ from its input's.
             if bucket in lengths and bucket + 8 <= (self.longest or bucket + 8):
                 bucket += 8

@@ -1,6 +1,6 @@
 """Finds by experiment whether padding leaves a loss as it is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,7 @@ from anychip.batching.tensors import Batch, Columns, example_count, tensors_in, 
 from anychip.checks.objective import Objective
 from anychip.checks.probe import PassFailed, Probe, decide
 from anychip.checks.samples import samples
+from anychip.errors import warn
 from anychip.layout.placed_model import PlacedModel
 from anychip.plan import Plan
 
@@ -39,6 +40,19 @@ def choose_padding(objective: Objective, batch: Batch, micro_batch_size: int, pl
         reason = f"the backend wants few shapes, but {why}; pad to one length yourself to give it few"
     plan.record("padding" if objective.training else "evaluation padding", " and ".join(used) or "none", reason)
     return padding
+
+
+def shapes_agree(placed: PlacedModel, batches: Sequence[Batch], paddings: Sequence[Padding]) -> bool:
+    """Whether padding gives all ranks the same shapes. Warns if they need them. All ranks call this."""
+    padded = [padding.apply(batch).batch for batch, padding in zip(batches, paddings, strict=True)]
+    shapes = [tensor.shape for tensor in tensors_in(padded)]
+    agree = all(theirs == shapes for theirs in placed.mesh.data.all_gather_object(shapes))
+    if not agree and placed.mesh.tensor.size > 1:
+        warn(
+            "The ranks' batches differ in shape, so under tensor parallel they run different graphs that hold "
+            "collectives, which may hang or end the job. Pad all batches to one length and one number of examples."
+        )
+    return agree
 
 
 def _harmless_padding(probe: Probe, batch: Batch, wanted: Padding) -> Padding | None:

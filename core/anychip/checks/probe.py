@@ -1,6 +1,5 @@
 """Runs passes that leave no trace, and compares their results. Every check computes its passes here."""
 
-import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +17,7 @@ from anychip.contracts import Backend
 from anychip.errors import describe
 from anychip.layout.device_scope import on_the_host
 from anychip.layout.forward_scope import ContextFactory
+from anychip.layout.host_twin import host_twin
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.together import failing_together
 from anychip.randomness import RngState, restoring_rng, rng_state
@@ -173,10 +173,8 @@ def _probes(objective: Objective) -> Iterator[Probe]:
     """A device that compiles each shape would spend minutes on a probe, so a copy on the host goes first."""
     placed, model = objective.placed, objective.placed.model
     is_plain = all(placed.sharding.local(weight) is weight for weight in model.parameters())
-    if placed.backend.capabilities.static_shapes and is_plain:
-        on_host = {id(buffer): buffer.cpu().clone() for buffer in model.buffers()}
-        on_host |= {id(p): nn.Parameter(p.detach().cpu(), p.requires_grad) for p in model.parameters()}
-        yield Probe(objective, copy.deepcopy(model, on_host))
+    if (placed.backend.capabilities.static_shapes or placed.backend.capabilities.lazy) and is_plain:
+        yield Probe(objective, host_twin(model))
     yield Probe(objective)
     if placed.precision.name != "fp32":  # Kernels such as flash attention refuse fp32.
         yield Probe(objective, mixed=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeVar
 
@@ -37,6 +37,8 @@ class Collectives(ABC):
     #: This process's index in the group.
     rank: int
     size: int
+    #: The core joins small tensors into buckets of up to this size, and sends each bucket in one call.
+    bucket_bytes: int = 32 * 2**20
 
     @abstractmethod
     def all_reduce(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
@@ -73,6 +75,13 @@ class Collectives(ABC):
     def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
         """Sum the ranks' Python numbers element by element, without waiting for the device."""
         return [sum(column) for column in zip(*self.all_gather_object(list(numbers)), strict=True)]
+
+    def one_graph(self) -> AbstractContextManager[object]:
+        """Return a context whose work, with all its collectives, a lazy device runs as one graph.
+
+        The work must be the same on every rank. Nesting has no effect, and a `barrier` inside ends the graph early.
+        """
+        return nullcontext()
 
     def __deepcopy__(self, memo: object) -> Collectives:
         """Return the same object, so that a copy of a model communicates with the same ranks."""

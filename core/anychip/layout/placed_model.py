@@ -48,7 +48,7 @@ class PlacedModel:
         self._use = _WrapperUse()
         self._is_running = False
         # A buffer may hold NaN by design, as a placeholder.
-        self._placeholders = {name for name, each in self._running_buffers().items() if each.cpu().isnan().any()}
+        self._placeholders = _true_flags({name: each.isnan().any() for name, each in self._running_buffers().items()})
 
     @property
     def has_half_precision_weights(self) -> bool:
@@ -140,11 +140,11 @@ class PlacedModel:
         self.sharding.release(self.model)
         local = {name: self.sharding.local(p) for name, p in self.model.named_parameters() if p.requires_grad}
         held = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in local.items() if t.numel()}
-        extremes = [torch.stack(tensor.aminmax()) for tensor in held.values()]
         buffers = {name: each for name, each in self._running_buffers().items() if name not in self._placeholders}
         self.backend.end_step()
-        spoilt = [name for name, pair in zip(held, extremes, strict=True) if not pair.cpu().isfinite().all()]
-        return spoilt + [name for name, buffer in buffers.items() if buffer.cpu().isnan().any()]
+        # Not aminmax, which some devices compute on the host.
+        spoilt = {name: ~torch.stack([each.amin(), each.amax()]).isfinite().all() for name, each in held.items()}
+        return _true_flags(spoilt | {name: buffer.isnan().any() for name, buffer in buffers.items()})
 
     def _running_buffers(self) -> StateDict:
         buffers = {name: getattr(*place) for name, place in running_buffers(self.model).items()}
@@ -167,6 +167,15 @@ class PlacedModel:
 
         with self.model.register_load_state_dict_pre_hook(scatter):
             yield
+
+
+def _true_flags(flags: StateDict) -> list[str]:
+    """The names of the flags that are true, with one read of each device."""
+    values: dict[str, bool] = {}
+    for device in {flag.device for flag in flags.values()}:
+        there = {name: flag for name, flag in flags.items() if flag.device == device}
+        values.update(zip(there, torch.stack(list(there.values())).cpu().tolist(), strict=True))
+    return [name for name in flags if values[name]]
 
 
 def host_state_dict(

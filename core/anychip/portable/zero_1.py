@@ -53,7 +53,7 @@ class PartitionedOptimizer(Zero1):
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
         # Assigning again takes in parameters that were unfrozen or added since.
         updated = [parameter for parameter in self._assign(optimizer) if parameter.grad is not None]
-        rank = self._collectives.rank
+        group, rank = self._collectives, self._collectives.rank
         # An optimizer skips a parameter without a gradient, and makes no state for it.
         hidden = [(parameter, parameter.grad) for parameter in updated if self._holders[parameter] != rank]
         for parameter, _ in hidden:
@@ -61,6 +61,8 @@ class PartitionedOptimizer(Zero1):
         optimizer.step()
         for parameter, gradient in hidden:
             parameter.grad = gradient
-        for holder in range(self._collectives.size):
-            held = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
-            in_buckets(held, partial(self._collectives.broadcast, source=holder))
+        # The update above differs between ranks, so a lazy device must not run it in the graph that communicates.
+        with group.one_graph():
+            for holder in range(group.size):
+                held = [self._local(parameter) for parameter in updated if self._holders[parameter] == holder]
+                in_buckets(held, partial(group.broadcast, source=holder), group.bucket_bytes)

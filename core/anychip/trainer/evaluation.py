@@ -15,7 +15,7 @@ from anychip.batching.padding import Padding
 from anychip.batching.prepared_loader import PreparedLoader, own_or_filler
 from anychip.batching.steps import MicroBatch, Step, StepSource
 from anychip.batching.tensors import Batch, map_tensors, to_host
-from anychip.checks.padding_check import choose_padding
+from anychip.checks.padding_check import choose_padding, shapes_agree
 from anychip.checks.weighting import CountsByUnit, Weighting, unlabelled
 from anychip.checks.weighting_check import find_weighting
 from anychip.runtime.step.active_speedups import ActiveSpeedups
@@ -146,10 +146,14 @@ class EvaluationLoop:
         until.enter_context(self._objective.autocast())
 
     def _evaluate(self, step: Step, own: MicroBatch) -> Outputs:
+        (padding,) = self._padding.shared([own.batch], self._group)
+        if self._backend.capabilities.lazy and self._placed.mesh.shards_models:
+            shapes_agree(self._placed, [own.batch], [padding])
+
         # A sharded model needs as many passes on each rank.
         def attempt() -> list[tuple[BatchLoss | None, Outputs, int]]:
             parts = own.split(None if self._placed.mesh.shards_models else self._limit.size)
-            return [(*self._predict(part), part.size) for part in parts]
+            return [(*self._predict(part, padding), part.size) for part in parts]
 
         with replaced(self._current, weight=1.0, is_filler=not step.micro_batches):
             results = self._limit.run(attempt)
@@ -161,7 +165,7 @@ class EvaluationLoop:
         self._losses += filter(None, losses)
         return self._joiner.join(outputs, sizes)
 
-    def _predict(self, micro_batch: MicroBatch) -> tuple[BatchLoss | None, Outputs]:
+    def _predict(self, micro_batch: MicroBatch, padding: Padding) -> tuple[BatchLoss | None, Outputs]:
         """Compute one micro-batch's loss and outputs, on the host."""
         trainer, include, batch = self._trainer, self._settings.include_for_metrics, micro_batch.batch
         self._limit.in_hand, by_class = micro_batch, self._objective.label_rules.custom_loss
@@ -169,7 +173,7 @@ class EvaluationLoop:
         if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
             self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None
-        padded = self._padding.at_most(self._limit.size).apply(batch)
+        padded = padding.at_most(self._limit.size).apply(batch)
         with self._speedups.applied(padded.batch):
             loss, logits, labels = self._objective.predictions(padded.batch)
         if logits is not None and trainer.preprocess_logits_for_metrics is not None:

@@ -7,7 +7,8 @@ processes at all, and there its tensors are staged through gloo too.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from typing import TypeVar
@@ -25,15 +26,33 @@ T = TypeVar("T")
 
 
 class XlaCollectives(Collectives):
+    #: Shared by all groups, since the device records one graph at a time.
+    _in_one_graph = False
+
     def __init__(self, host: Collectives, mesh: list[list[int]], own: list[int], staged: bool, apart: bool) -> None:
         """`mesh` lists all the groups that reduce at once, by global rank, and `own` is this rank's group.
 
         `staged` sends every tensor through the host.
-        `apart` gives each collective a graph of its own. Neuron fails if one rank loads a new graph with a
-        collective, as for a new length, while another runs an old one.
+        `apart` gives each collective outside `one_graph` a graph of its own. Neuron fails if the ranks run
+        different graphs that hold a collective.
         """
         self._host, self._mesh, self._own, self._staged, self._apart = host, mesh, own, staged, apart
         self.rank, self.size = host.rank, host.size
+        if staged:  # Filling a bucket would take a graph, and copying a finished tensor takes none.
+            self.bucket_bytes = 0
+
+    @contextmanager
+    def one_graph(self) -> Iterator[None]:
+        if XlaCollectives._in_one_graph:
+            yield
+            return
+        torch_xla.sync()
+        XlaCollectives._in_one_graph = True
+        try:
+            yield
+        finally:
+            XlaCollectives._in_one_graph = False
+        torch_xla.sync()
 
     def _by_host(self, tensor: torch.Tensor) -> bool:
         return self._staged or tensor.device.type != "xla" or not tensor.is_floating_point()
@@ -41,13 +60,10 @@ class XlaCollectives(Collectives):
     def _reduced(self, tensor: torch.Tensor, op: Reduction) -> torch.Tensor:
         """Return the all-reduced tensor. No other method calls XLA's collectives."""
         if self._by_host(tensor):
-            return self._host.all_reduce(_on_host(tensor), op).to(tensor.device)
+            return self._host.all_reduce(_on_host(tensor), op)
         kind, scale = ("sum", 1 / self.size) if op == "mean" else (op, 1.0)
-        if self._apart:
-            torch_xla.sync()
-        reduced: torch.Tensor = xla_model.all_reduce(kind, tensor, scale=scale, groups=self._mesh, pin_layout=False)
-        if self._apart:
-            torch_xla.sync()
+        with self.one_graph() if self._apart else nullcontext():
+            reduced: torch.Tensor = xla_model.all_reduce(kind, tensor, scale=scale, groups=self._mesh, pin_layout=False)
         return reduced
 
     @torch.no_grad()
@@ -56,7 +72,7 @@ class XlaCollectives(Collectives):
 
     @torch.no_grad()
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
-        if tensor.device.type != "xla" or not tensor.is_floating_point():
+        if self._by_host(tensor):
             return tensor.copy_(self._host.broadcast(_on_host(tensor), source))
         # The sender is a tensor, so that all ranks run the same graph. Multiplying by it would spread others' NaN.
         sends = torch.tensor([self.rank == source]).to(tensor.device)[0]

@@ -13,7 +13,7 @@ from anychip.batching.prepared_loader import CurrentBatch, first_of_any_rank
 from anychip.batching.steps import MicroBatch
 from anychip.batching.tensors import Batch
 from anychip.checks.objective import Objective
-from anychip.checks.padding_check import choose_padding
+from anychip.checks.padding_check import choose_padding, shapes_agree
 from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import DataParallelOptions
 from anychip.layout.optimizer_kinds import optimized_weights
@@ -114,10 +114,15 @@ class TrainingStep:
             _clear_gradients(weights)
             self._statistics.restore()
 
+        group, batches = placed.mesh.data, [each.batch for each in micro_batches]
+        paddings = self._padding.shared(batches, group)
         self._statistics.remember()
-        loss = self.limit.run(lambda: self._accumulate(module, micro_batches, run_micro_batch), undo)
-        placed.mesh.data.all_reduce(loss)
-        verdict = self.updater.judge(loss, self.updater.finish_gradients(weights, max_norm))
+        with group.one_graph() if self._reduces_in_the_backward_graph(batches, paddings) else nullcontext():
+            loss = self.limit.run(lambda: self._accumulate(module, micro_batches, paddings, run_micro_batch), undo)
+            with group.one_graph():
+                norm = self.updater.finish_gradients(weights, max_norm)
+                group.all_reduce(loss)
+        verdict = self.updater.judge(loss, norm)
         self.listener.before_update(micro_batches)
         self.updater.apply(verdict, [self._statistics])
         self.listener.after_update(verdict)
@@ -130,23 +135,32 @@ class TrainingStep:
     def _within_limit(self, own: Sequence[MicroBatch]) -> list[MicroBatch]:
         return [part for each in own for part in each.split(self.limit.size)]
 
-    def _accumulate(self, module: nn.Module, own: list[MicroBatch], run_micro_batch: RunMicroBatch) -> torch.Tensor:
+    def _reduces_in_the_backward_graph(self, batches: list[Batch], paddings: list[Padding]) -> bool:
+        """Whether a lazy device may save a graph so. Plain data parallel does not, and so lets the ranks differ."""
+        placed, mesh = self._placed, self._placed.mesh
+        is_sharded = mesh.shards_models or mesh.new_zero_1 is not None
+        return placed.backend.capabilities.lazy and is_sharded and shapes_agree(placed, batches, paddings)
+
+    def _accumulate(
+        self, module: nn.Module, own: list[MicroBatch], paddings: list[Padding], run_micro_batch: RunMicroBatch
+    ) -> torch.Tensor:
         """Add up the gradients of this rank's micro-batches. Returns its part of the step's loss."""
         placed, limit, backend = self._placed, self.limit, self._placed.backend
         total, ranks = torch.zeros((), device=backend.device), placed.mesh.data.size
-        own = [part for each in own for part in self._weigher.split(each, limit.size)]
-        for number, micro_batch in enumerate(own, start=1):
-            limit.in_hand, weight, is_last = micro_batch, micro_batch.weight, number == len(own)
+        pairs = zip(own, paddings, strict=True)
+        passes = [(part, padding) for each, padding in pairs for part in self._weigher.split(each, limit.size)]
+        for number, (micro_batch, padding) in enumerate(passes, start=1):
+            limit.in_hand, weight, is_last = micro_batch, micro_batch.weight, number == len(passes)
             self.listener.before_micro_batch(is_last)
-            batch = self._padding.at_most(limit.size).apply(micro_batch.batch).batch
+            batch = padding.at_most(limit.size).apply(micro_batch.batch).batch
             with (
                 nullcontext() if is_last else placed.no_sync(),
                 replaced(self.current, weight=weight * ranks, is_filler=not weight, is_stale=False),
                 self.speedups.applied(batch),
             ):
                 loss = run_micro_batch(module, batch)
-            if weight:
-                total += weighted(loss.detach().float().mean(), weight, backend)
+            # A filler adds 0, so that a lazy device runs the same graph for it.
+            total += weighted(loss.detach().float().mean(), weight, backend)
             # Otherwise a lazy device compiles each combination of shapes, or runs out of memory only later.
             if self._accumulates or limit.retries or limit.size:
                 backend.end_step()

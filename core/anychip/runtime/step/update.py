@@ -139,7 +139,10 @@ def average_gradients(
         if used:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             gradients.append(local(weight, weight.grad))
-    in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"))
+    if any(0 < used < group.size for used in users):
+        group.barrier()  # The ranks have done different work, which a lazy device must run before they communicate.
+    with group.one_graph():
+        in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"), group.bucket_bytes)
 
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:

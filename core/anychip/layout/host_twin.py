@@ -1,0 +1,24 @@
+"""A copy of a model on the host, for probes that must neither compile on the device nor keep reading it."""
+
+import copy
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+_WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
+
+
+def host_twin(model: nn.Module) -> nn.Module:
+    """Copy the model as it is now, but with the weights that it had when they were first read.
+
+    A probe asks how a loss treats its batch, which does not depend on how far the weights have trained.
+    """
+    kept = _WEIGHTS.setdefault(model, {})
+    on_host = {id(buffer): buffer.cpu().clone() for buffer in model.buffers()}
+    for name, weight in model.named_parameters():
+        # Zeros, as in a new adapter or head, would hide from a probe all that comes before them.
+        if name not in kept or kept[name].shape != weight.shape or not kept[name].any():
+            kept[name] = weight.detach().cpu()
+        on_host[id(weight)] = nn.Parameter(kept[name].to(weight.dtype), weight.requires_grad)
+    return copy.deepcopy(model, on_host)
