@@ -12,7 +12,7 @@ from anychip import AnychipError
 from anychip.cli import main
 from anychip.discovery import registry
 from anychip.testing import Result, check_backend, suite
-from anychip.testing.catalogue import CHECKS, selected
+from anychip.testing.catalogue import CHECKS, REPORT_CHECKS, selected
 from anychip.testing.running import run_checks
 from anychip.testing.workers import Workers
 from support.plugins import install, register_backend
@@ -45,6 +45,7 @@ def results(tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("kit"), defaultdict(list)
     install(folder, "wrong", LAZY_PLUGIN.format(names=[*WRONG, "no-driver"]))
     work = {name: selected(None) for name in ("cpu", "generated", "no-driver")}
+    work["generated"] += [REPORT_CHECKS["hardware"], REPORT_CHECKS["two-rank-job"]]
     work.update({name: selected([check]) for name, (check, *_) in WRONG.items()})
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -70,6 +71,7 @@ def test_the_cpu_backend_conforms(results):
 def test_a_plugin_conforms_as_it_is_generated(results):
     others = {result.check: result.detail for result in results["generated"] if result.status != "passed"}
     assert others == dict.fromkeys(["fast-copies", "fused-optimizer", "precision", "fully-shard"], "not declared")
+    assert results["generated"][-1].detail.startswith("llama on 2 ranks ends within")
 
 
 @pytest.mark.parametrize("name", WRONG)

@@ -8,10 +8,14 @@ import dataclasses
 import json
 import sys
 from collections import Counter
+from pathlib import Path
+from typing import Any
 
+from anychip.cli.report_file import ReportFile
 from anychip.plan import format_table
-from anychip.testing.catalogue import CHECKS, selected
-from anychip.testing.running import TIMEOUT, run_checks
+from anychip.testing.catalogue import CHECKS, REPORT_CHECKS, selected
+from anychip.testing.evidence import gather, report_checks
+from anychip.testing.running import PROCESSES, TIMEOUT, require_runnable, run_checks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,27 +26,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHECK",
         help=f"run this check and those that it needs; may be repeated. The checks: {', '.join(CHECKS)}",
     )
-    parser.add_argument("--nproc", type=int, default=2, help="processes to communicate between; 1 skips that")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help=f"also run {', '.join(REPORT_CHECKS)}, and write versions and results to FILE, without secrets",
+    )
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        help=f"processes to communicate between; 1 skips that. Default: {PROCESSES}, or 1 for a report on one device",
+    )
     parser.add_argument("--timeout", type=float, default=TIMEOUT, help="seconds after which a check has hung")
     parser.add_argument("--json", action="store_true", help="print a JSON object")
 
 
 def run(options: argparse.Namespace) -> int:
-    results = []
-    for _, result in run_checks({options.backend: selected(options.only)}, options.nproc, options.timeout):
-        results.append(dataclasses.asdict(result))
-        _show_progress(f"{len(results)} done, the last was {result.check}")
+    report = _run_kit(options) if options.report is None else _write_report(options)
     _show_progress("")
-    counts = Counter(result["status"] for result in results)
+    results = report["results"]
     if options.json:
-        report = {"format": 1, "backend": options.backend, "passed": not counts["failed"], "results": results}
         print(json.dumps(report, indent=2))
     else:
+        counts = Counter(result["status"] for result in results)
         totals = ", ".join(f"{counts[status]} {status}" for status in ("passed", "failed", "skipped"))
         print(f"{table(results)}\n\n{options.backend}: {totals}")
         if any(result["check"] == "collectives" and result["status"] == "failed" for result in results):
-            print(f"The checks between processes need {options.nproc} devices. With only one, pass --nproc 1.")
-    return 1 if counts["failed"] else 0
+            print(f"The checks between processes need {_processes(options)} devices. With only one, pass --nproc 1.")
+        if options.report:
+            print(f"The report is in {options.report}.")
+    return 0 if report["passed"] else 1
+
+
+def _processes(options: argparse.Namespace) -> int:
+    return PROCESSES if options.nproc is None else int(options.nproc)
+
+
+def _run_kit(options: argparse.Namespace) -> dict[str, Any]:
+    results = []
+    for _, result in run_checks({options.backend: selected(options.only)}, _processes(options), options.timeout):
+        results.append(dataclasses.asdict(result))
+        _show_progress(f"{len(results)} done, the last was {result.check}")
+    passed = all(result["status"] != "failed" for result in results)
+    return {"format": 1, "backend": options.backend, "passed": passed, "results": results}
+
+
+def _write_report(options: argparse.Namespace) -> dict[str, Any]:
+    checks = report_checks(options.only)
+    require_runnable([options.backend], _processes(options), options.timeout)
+    file = ReportFile(options.report, options.backend, options.only)
+    for done, result in enumerate(gather(options.backend, checks, options.nproc, options.timeout), 1):
+        file.add(result)
+        _show_progress(f"{done} done, the last was {result['check']}")
+    file.finish()
+    return file.contents
 
 
 def _show_progress(text: str) -> None:

@@ -8,21 +8,17 @@ import dataclasses
 import json
 import os
 import platform
-import re
-from importlib.metadata import distributions, entry_points
 from typing import Any
 
 from anychip.cli import backends, conformance
 from anychip.cli.redaction import redacted
+from anychip.cli.versions import package_versions
 from anychip.discovery.probing import PASSED_OVER
 from anychip.discovery.registry import ALLOW_LIST
 from anychip.plan import format_table
 from anychip.testing.catalogue import selected
 from anychip.testing.running import TIMEOUT, BackendChecks, require_timeout
 from anychip.testing.workers import Workers
-
-# Whatever has "torch" in its name takes in the vendors' extensions.
-_RELEVANT = re.compile(r"anychip.*|.*torch.*|transformers|accelerate|datasets|numpy|peft|pluggy|safetensors|trl")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,14 +65,7 @@ def _pairs(values: dict[str, str]) -> str:
 
 
 def _versions() -> dict[str, str]:
-    """Read the versions from the installed files, so that a library which crashes on import is still named."""
-    plugins = {entry.dist.name for entry in entry_points(group="anychip") if entry.dist}
-    found: dict[str, str] = {}
-    for package in distributions():
-        name = package.metadata["Name"] or ""
-        if name in plugins or _RELEVANT.fullmatch(name.lower()):
-            found.setdefault(name, package.version)
-    return {"python": platform.python_version(), "platform": platform.platform(), **dict(sorted(found.items()))}
+    return {"python": platform.python_version(), "platform": platform.platform(), **package_versions()}
 
 
 def _settings() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,22 +21,38 @@ _PATTERNS = [
 _ASSIGNMENT = re.compile(rf"([\w-]*(?:{_SECRET_WORDS})[\w-]*(?:=|['\"]: ?)['\"]?)[^\s'\",;]+", re.IGNORECASE)
 #: A shorter value, such as "true", would blot out ordinary words.
 _SHORTEST_SECRET = 6
+_PLACES = [
+    r"\b[a-z][a-z0-9+.-]*://[^\s'\"]+",  # A URL.
+    r"(?:(?<![\w.])(?:~|\.{1,2})?/|~\\|\b[a-z]:[\\/]|\\\\)[\w.$~@+-][^\s'\",;:)]*",  # A path.
+    r"(?<![\w.])\d{1,3}(?:\.\d{1,3}){3}(?!\.?\w)",  # An IPv4 address.
+    r"(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}[0-9a-f]{1,4}(?![\w:])",  # An IPv6 address.
+]
 
 
-def redacted(report: object) -> Any:
-    """Copy JSON data without secrets, and with `~` for the home folder."""
+def anonymous(report: object) -> Any:
+    """Copy JSON data without secrets, and also without paths, URLs, addresses and this machine's name."""
+    host = re.escape(platform.node().partition(".")[0])
+    places = re.compile("|".join([*_PLACES, *[rf"\b{host}\b(?:\.[\w-]+)*"] * bool(host)]), re.IGNORECASE)
+    return redacted(report, places)
+
+
+def redacted(report: object, also: re.Pattern[str] | None = None) -> Any:
+    """Copy JSON data without secrets or what `also` matches in a value, and with `~` for the home folder."""
     secrets = sorted((value for value in _known_secrets() if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
     def clean(data: object, name: str = "") -> object:
         if isinstance(data, dict):
             # A decision's name is the key above its "value".
-            return {clean(key): clean(value, name if key == "value" else key) for key, value in data.items()}
+            return {
+                _clean_text(key, secrets): clean(value, name if key == "value" else key) for key, value in data.items()
+            }
         if isinstance(data, list):
             return [clean(item) for item in data]
         if not isinstance(data, str):
             return data
         is_version = re.fullmatch(r"\d+\.\d[\w.+]*", data)
-        return _HIDDEN if _SECRET_NAME.search(name) and not is_version else _clean_text(data, secrets)
+        text = _HIDDEN if _SECRET_NAME.search(name) and not is_version else _clean_text(data, secrets)
+        return also.sub(_HIDDEN, text) if also else text
 
     return clean(report)
 

@@ -1,6 +1,6 @@
 """The checks, in the order in which they run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from anychip.errors import SettingError, suggestion
@@ -18,7 +18,7 @@ class Check:
 
     @property
     def takes_several_processes(self) -> bool:
-        return self.module == "multi_rank"
+        return self.module == "multi_rank" or self.name == "two-rank-job"
 
 
 CHECKS = {
@@ -51,16 +51,30 @@ CHECKS = {
     )
 }
 
+#: What only a report runs. A job needs little to have passed, so that a report shows as much as it can.
+REPORT_CHECKS = {
+    check.name: check
+    for check in (
+        Check("hardware", "hardware", ("start",)),
+        *(
+            Check(f"{name}-job", "jobs", ("hardware", "placement"), optional=True)
+            for name in ("training", "evaluation", "resume", "lora", "speedups", "bf16-weights")
+        ),
+        Check("race", "race", ("hardware", "placement"), optional=True),
+        Check("two-rank-job", "jobs", ("hardware", "collectives"), optional=True),
+    )
+}
 
-def selected(names: Iterable[str] | None) -> list[Check]:
+
+def selected(names: Iterable[str] | None, among: Mapping[str, Check] = CHECKS) -> list[Check]:
     """Return the named checks and their prerequisites, in running order. `None` selects every check."""
-    wanted = set(CHECKS if names is None else [names] if isinstance(names, str) else names)
-    if unknown := sorted(wanted - CHECKS.keys()):
+    wanted = set(among if names is None else [names] if isinstance(names, str) else names)
+    if unknown := sorted(wanted - among.keys()):
         raise SettingError(
-            f"There is no check {unknown[0]!r}.{suggestion(unknown[0], CHECKS)} The checks are: {', '.join(CHECKS)}."
+            f"There is no check {unknown[0]!r}.{suggestion(unknown[0], among)} The checks are: {', '.join(among)}."
         )
     if not wanted:
         raise SettingError("No check is named, so nothing would be shown. Name one, or leave `only` out.")
-    for check in reversed(CHECKS.values()):
+    for check in reversed(among.values()):
         wanted.update(check.needs if check.name in wanted else ())
-    return [check for check in CHECKS.values() if check.name in wanted]
+    return [check for check in among.values() if check.name in wanted]

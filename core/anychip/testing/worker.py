@@ -27,7 +27,7 @@ def _answer(function: str, backend: str | None, case: str, folder: str) -> dict[
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         status, detail = "failed", f"{describe(error)[:400]} ({Path(place.filename).name}, line {place.lineno})"
-    return {"status": status, "detail": detail, "data": job.data}
+    return {"status": status, "detail": detail, "data": job.data, "figures": job.figures}
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,13 +31,14 @@ class Reply:
     status: Literal["passed", "failed", "skipped"]
     detail: str
     data: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
 
 
 class Workers:
     """One worker process for each rank. `ask` starts them, and starts new ones after a crash or a hang."""
 
-    def __init__(self, size: int, timeout: float) -> None:
-        self.size, self._timeout = size, timeout
+    def __init__(self, size: int, timeout: float, variables: Mapping[str, str] | None = None) -> None:
+        self.size, self._timeout, self._variables = size, timeout, variables or {}
         self._processes: list[subprocess.Popen[str]] = []
 
     def __enter__(self) -> "Workers":
@@ -65,6 +67,10 @@ class Workers:
         if lost:
             return Reply("failed", f"it hung: no answer in {self._timeout:g} s. If it is only slow, raise the timeout")
         return replies[0]
+
+    def replace(self) -> None:
+        """Give the next check new processes."""
+        self._stop(patience=_GRACE_SECONDS)
 
     def _collect(self) -> tuple[dict[int, Reply], bool]:
         """Return the replies in order of arrival, and whether a worker has exited or hung."""
@@ -97,7 +103,7 @@ class Workers:
             with self._log(rank).open("w") as log:
                 process = subprocess.Popen(
                     [sys.executable, "-c", _RUN_WORKER],
-                    env=environment,
+                    env={**environment, **self._variables},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,

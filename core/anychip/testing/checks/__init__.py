@@ -45,6 +45,8 @@ class CheckJob:
     folder: Path
     #: What the check sends back beside its result, as JSON.
     data: dict[str, object] = field(default_factory=dict)
+    #: What the check has measured, as JSON, for a report.
+    figures: dict[str, Any] = field(default_factory=dict)
 
     def runtime(self, **changes: Any) -> Runtime:
         from anychip.runtime import Runtime  # Late, since the `probe` check runs before torch is loaded.

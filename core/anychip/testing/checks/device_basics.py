@@ -18,7 +18,7 @@ OfferT = TypeVar("OfferT", bound=Offer)
 _PETABYTE = 2**50
 
 
-def _offers(hook: str, kind: type[OfferT], backend: Backend) -> list[OfferT]:
+def offers_of(hook: str, kind: type[OfferT], backend: Backend) -> list[OfferT]:
     collected = discovery.collect(hook, kind, backend=backend)
     require(not collected.failures, collected.explain_failures().strip())
     return [found.offer for found in collected.offers]
@@ -29,12 +29,12 @@ def start(job: CheckJob) -> str:
     backend = job.runtime().backend
     capabilities = backend.capabilities
     require(capabilities.real_results, "it only compiles in this environment, so there are no results to check")
-    communicates = bool(_offers("anychip_collectives", CollectivesOffer, backend))
-    sharding = _offers("anychip_model_parallel", ModelParallelOffer, backend)
+    communicates = bool(offers_of("anychip_collectives", CollectivesOffer, backend))
+    sharding = offers_of("anychip_model_parallel", ModelParallelOffer, backend)
     multi_rank = {
         "collectives": communicates,
         "data-parallel": communicates,
-        "zero-1": bool(_offers("anychip_zero_1", Zero1Offer, backend)),
+        "zero-1": bool(offers_of("anychip_zero_1", Zero1Offer, backend)),
         "tensor-parallel": any(offer.tensor_parallel for offer in sharding),
         "fully-shard": any(offer.fully_shard for offer in sharding),
     }
@@ -46,7 +46,7 @@ def start(job: CheckJob) -> str:
         **multi_rank,
     }
     job.data.update({name: [""] for name in declared if declared[name]})
-    precisions = _offers("anychip_precisions", PrecisionOffer, backend)
+    precisions = offers_of("anychip_precisions", PrecisionOffer, backend)
     if names := {offer.name for offer in precisions if offer.support != "unsupported"} - {"fp32"}:
         job.data["precision"] = sorted(names)
     return f"its device is {backend.device}"

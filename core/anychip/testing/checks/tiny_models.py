@@ -31,3 +31,14 @@ def tiny_batch(family: str, examples: int = 8, tokens: int = 16) -> dict[str, to
     ids = torch.randint(1, _VOCABULARY, (examples, tokens), generator=generator) * mask
     labels = torch.arange(examples) % 3 if family == "bert" else ids.masked_fill(~mask, -100)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def examples_in(batch: dict[str, torch.Tensor]) -> list[dict[str, torch.Tensor]]:
+    return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def pad_to_longest(examples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Collate right-padded examples, keeping only the padding that the longest of them calls for."""
+    batch = {name: torch.stack([example[name] for example in examples]) for name in examples[0]}
+    longest = int(batch["attention_mask"].sum(1).max())
+    return {name: column[:, :longest].contiguous() if column.ndim > 1 else column for name, column in batch.items()}
