@@ -63,10 +63,12 @@ class _Stopwatch(transformers.TrainerCallback):
     def __init__(self, backend: Backend, steps: int) -> None:
         self._backend, self._last = backend, _UNTIMED_STEPS + steps
         self.times: list[float] = []
+        self.compilations: list[int] = []
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if state.global_step in (_UNTIMED_STEPS, self._last):
             self.times.append(_time_when_done(self._backend, list(others["model"].parameters())[-1]))
+            self.compilations.append(self._backend.compilations() or 0)
         control.should_training_stop = state.global_step == self._last
 
 
@@ -133,7 +135,10 @@ class _Race:
         metrics = trainer.train().metrics
         is_finite = math.isfinite(metrics["train_loss"]) and not metrics.get("skipped_steps")
         require(is_finite, f"{name} had steps that were not finite")
-        self.notes[name] = {"loss": metrics["train_loss"]}
+        self.notes[name] = {
+            "loss": metrics["train_loss"],
+            "compilations": watch.compilations[1] - watch.compilations[0],
+        }
         return (watch.times[1] - watch.times[0]) / steps
 
     def _new_model(self) -> Any:
