@@ -1,5 +1,6 @@
 """A report's jobs catch a wrong backend, and its race is fair. The backends are stand-ins that compute on the CPU."""
 
+import gc
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -26,6 +27,8 @@ def answer(tmp_path, monkeypatch):
     monkeypatch.setattr(race, "_TURN_SECONDS", 0)
     monkeypatch.setattr(race, "_RACE_SECONDS", 0)
     monkeypatch.setattr(race, "sizes_for", lambda _: list(SIZES[-1:]))
+    monkeypatch.setattr(race, "_product_speed", lambda _: 1.0)
+    monkeypatch.setattr(race, "gc", SimpleNamespace(collect=lambda: None))  # It is slow in a long test run.
 
     def run(function, case, create=Right, precision=None):
         class Offers:
@@ -74,6 +77,12 @@ def test_lora_is_skipped_without_peft(answer, monkeypatch):
     assert answer("jobs:lora_job", "fp32").status == "skipped"
 
 
+def test_the_jobs_follow_what_a_backend_offers(answer):
+    jobs = ("training", "evaluation", "resume", "lora", "speedups", "bf16-weights")
+    expected = {**{f"{job}-job": ["fp32", "bf16"] for job in jobs}, "race": ["bert", "llama"]}
+    assert answer("hardware:hardware", "").data == expected
+
+
 def test_a_gpu_is_named_and_counted_by_torch():
     module = mock.create_autospec(torch.cuda.get_device_name, return_value="Card")
     with mock.patch.multiple(torch.cuda, get_device_name=module, device_count=lambda: 1):
@@ -117,7 +126,7 @@ def test_every_turn_has_the_same_uneven_batches_in_bf16_and_only_finished_steps_
     monkeypatch.setattr(race._Race, "_turn", turn)
     monkeypatch.setattr(torch.Tensor, "cpu", cpu)
     monkeypatch.setattr(race, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(race, "_product_speed", lambda _: 1.0)
+    monkeypatch.setattr(race, "gc", gc)
     reply = answer("race:race", "bert", lambda context: Right(context, stock_devices=4))
     assert reply.detail.startswith("2.00 times the stock Trainer's speed, and 3.00 times with speedups=True")
     assert reply.figures["trainers"]["stock"]["step_seconds"] == [6, 6]

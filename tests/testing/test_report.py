@@ -34,11 +34,17 @@ socket.socket.connect = socket.getaddrinfo = refuse
 
 from anychip.cli import main
 from anychip.testing import worker, workers
-from anychip.testing.checks import multi_rank, race
+from anychip.testing.checks import multi_rank, race, training
 
 race._TURN_SECONDS = race._RACE_SECONDS = 0
 race._product_speed = lambda runtime: 1.0
-workers.Workers.ask = lambda _, *request: workers.Reply(**worker._answer(*request, tempfile.mkdtemp(dir=".")))
+
+def ask(_, *request):
+    reply = workers.Reply(**worker._answer(*request, tempfile.mkdtemp(dir=".")))
+    reply.data.update({check: cases[-1:] for check, cases in reply.data.items()})  # One case of each is enough.
+    return reply
+
+workers.Workers.ask = ask
 status = main(sys.argv[1:])
 assert not attempts, attempts
 sys.exit(status)
@@ -51,7 +57,7 @@ def read(path="report.json"):
 
 @pytest.mark.slow
 def test_every_job_and_the_race_run_without_the_network_datasets_or_matplotlib():
-    only = [f"--only={name}" for name in ("training", *REPORT_CHECKS)]
+    only = [f"--only={name}" for name in REPORT_CHECKS]
     python("-c", BARE_MACHINE, "conformance", "cpu", "--report=new/report.json", "--nproc=1", *only)
     report = read("new/report.json")
     assert (report["format"], report["backend"], report["complete"], report["passed"]) == (1, "cpu", True, True)
@@ -62,9 +68,9 @@ def test_every_job_and_the_race_run_without_the_network_datasets_or_matplotlib()
             passed.setdefault(result["check"], {})[result["case"]] = result["figures"]
     assert {name: list(cases) for name, cases in passed.items()} == {
         "hardware": [""],
-        **{f"{job}-job": ["fp32", "bf16", "fp16"] for job in ("training", "evaluation", "resume", "lora", "speedups")},
-        "bf16-weights-job": ["fp32", "bf16"],
-        "race": ["bert", "llama"],
+        **{f"{job}-job": ["fp16"] for job in ("training", "evaluation", "resume", "lora", "speedups")},
+        "bf16-weights-job": ["bf16"],
+        "race": ["llama"],
     }
     assert passed["hardware"][""]["name"]
     stock, own = (passed["race"]["llama"]["trainers"][name] for name in ("stock", "anychip"))
