@@ -47,7 +47,7 @@ def _steps_taken(trainer: Trainer) -> int:
 
 def _require_close(job: CheckJob, trainer: Trainer, what: str, error: float) -> None:
     """Hold an error to what verification takes without a warning, and keep the largest for the report."""
-    bits = min(significant_bits(engine_of(trainer.runtime).precision), stored_bits(trainer.model.parameters()))
+    bits = min(significant_bits(engine_of(trainer.runtime).precision), stored_bits(trainer.model))
     limit = tolerance_for(bits).marginal
     require(error < limit, f"{what}: the error is {error:.1%}, and {limit:.1%} is the most for {bits} significant bits")
     job.figures.update(error=max(error, job.figures.get("error", 0.0)), limit=limit)
