@@ -75,6 +75,6 @@ def selected(names: Iterable[str] | None, among: Mapping[str, Check] = CHECKS) -
         )
     if not wanted:
         raise SettingError("No check is named, so nothing would be shown. Name one, or leave `only` out.")
-    for check in reversed(among.values()):
+    for check in reversed(list(among.values())):
         wanted.update(check.needs if check.name in wanted else ())
     return [check for check in among.values() if check.name in wanted]

@@ -22,7 +22,7 @@ _STEPS = 6
 _SAVED_AT = 4
 #: Low enough that rounding errors do not grow from step to step.
 _RATE = 0.03
-_SGD = {**SGD, "learning_rate": _RATE}
+_SGD: dict[str, Any] = {**SGD, "learning_rate": _RATE}
 #: A run that ends nearer than this to the plain loop's has computed in fp32.
 _FP32_ERROR = 1e-4
 
@@ -86,12 +86,12 @@ def two_rank_job(job: CheckJob) -> str:
 
 
 def evaluation_job(job: CheckJob) -> str:
-    runtime, batch = _runtime(job), tiny_batch("bert")
-    trainer = _train(runtime, tiny_model("bert"), job.folder, **_SGD, eval_strategy="steps", eval_steps=_STEPS // 2)
+    runtime, model, batch = _runtime(job), tiny_model("bert"), tiny_batch("bert")
+    trainer = _train(runtime, model, job.folder, **_SGD, eval_strategy="steps", eval_steps=_STEPS // 2)
     square = runtime.backend.move(torch.ones(2, 2))
     require((square @ square).dtype == torch.float32, "autocast is still on after a run that evaluated")
     with torch.no_grad():
-        expected = type(trainer.model).from_pretrained(job.folder)(**batch)  # type: ignore[union-attr]
+        expected = type(model).from_pretrained(job.folder)(**batch)
     loss = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry][-1]
     _require_close(job, trainer, "the last evaluation's loss", abs(loss / expected.loss.item() - 1))
     logits = torch.as_tensor(trainer.predict(trainer.eval_dataset).predictions)  # type: ignore[arg-type]

@@ -5,6 +5,7 @@ import dataclasses
 import gc
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -98,7 +99,10 @@ class _Race:
         }
 
     def run(self) -> dict[str, Any]:
-        turns = {_STOCK: self._stock_turn, "anychip": partial(self._own_turn, "anychip", None)}
+        turns: dict[str, Callable[[int], float]] = {
+            _STOCK: self._stock_turn,
+            "anychip": partial(self._own_turn, "anychip", None),
+        }
         if not all(offer.default for offer in offers_of("anychip_speedups", SpeedupOffer, self.backend)):
             turns[_WITH_SPEEDUPS] = partial(self._own_turn, _WITH_SPEEDUPS, True)
         # Every turn has the same batches. So after an untimed one, nobody pays for the first sight of a shape.

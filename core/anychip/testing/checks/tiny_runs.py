@@ -15,7 +15,7 @@ from anychip.trainer import Trainer, TrainingArguments
 
 STEPS = 3
 _RATE = 0.1
-SGD = {"optim": "sgd", "learning_rate": _RATE, "lr_scheduler_type": "constant"}
+SGD: dict[str, Any] = {"optim": "sgd", "learning_rate": _RATE, "lr_scheduler_type": "constant"}
 # With its usual epsilon, Adam turns the rounding error in a zero gradient into a full-sized step.
 ADAMW = {"optim": "adamw_torch", "learning_rate": 0.01, "adam_epsilon": 1e-3, "save_strategy": "steps"}
 
