@@ -147,6 +147,13 @@ def test_a_weight_that_is_infinite_by_design_does_not():
     assert build(model, plain(), ROWS).train().global_step == 4
 
 
+def test_a_weight_that_is_not_made_yet_does_not_either():
+    runtime, model = Runtime(), torch.nn.LazyLinear(1)
+    optimizer = runtime.prepare(model, torch.optim.SGD(model.parameters(), 0.1))[1]
+    runtime.backward(model(torch.ones(3)).sum())
+    assert runtime.step(optimizer) == 2
+
+
 def test_an_optimizer_that_cannot_have_them():
     def trainer(dtype, **settings):
         model = model_in(dtype)

@@ -5,7 +5,6 @@ or `running()`, which only its own passes enter.
 """
 
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -95,6 +94,11 @@ class SkipsReducing(HostCollectives):
         return tensor
 
 
+class SkipsBroadcasting(HostCollectives):
+    def broadcast(self, tensor, source=0):
+        return tensor
+
+
 class NeverAverages(DataParallel):
     def __init__(self, model):
         self.module = model
@@ -110,8 +114,7 @@ class WrapsInVain(HostCollectives):
 
 class KeepsUpdatesToItself(PartitionedOptimizer):
     def __init__(self, context):
-        group = context.groups.data
-        super().__init__(SimpleNamespace(rank=group.rank, size=group.size, broadcast=lambda tensor, source: tensor))
+        super().__init__(SkipsBroadcasting(context.groups.data))
 
 
 def collectives(kind):

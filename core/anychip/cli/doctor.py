@@ -74,7 +74,7 @@ def _settings() -> dict[str, str]:
 
     variables = (ALLOW_LIST, *map(variable_for, KEYWORDS), "OMP_NUM_THREADS")
     settings = {name: os.environ[name] for name in variables if os.environ.get(name)}
-    return {name: "set" if name == "ANYCHIP_BACKEND_OPTIONS" else value for name, value in settings.items()}
+    return {name: "set" if name.endswith("_OPTIONS") else value for name, value in settings.items()}
 
 
 def _try_training(timeout: float) -> dict[str, object]:

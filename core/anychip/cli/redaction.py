@@ -70,8 +70,16 @@ def _clean_text(text: str, secrets: list[str]) -> str:
 
 def _known_secrets() -> Iterator[str]:
     yield from (value for name, value in os.environ.items() if _SECRET_NAME.search(name))
-    options = os.environ.get("ANYCHIP_BACKEND_OPTIONS", "")
-    try:
-        yield from (str(value) for name, value in json.loads(options).items() if _SECRET_NAME.search(name))
-    except (ValueError, AttributeError):
-        yield options  # The error for a malformed one quotes it.
+    for options in (os.environ.get(f"ANYCHIP_{kind}_OPTIONS", "") for kind in ("BACKEND", "PLUGIN")):
+        try:
+            yield from _secrets_in(json.loads(options))
+        except (ValueError, AttributeError):
+            yield options  # The error for a malformed one quotes it.
+
+
+def _secrets_in(options: dict[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        if _SECRET_NAME.search(name):
+            yield str(value)
+        if isinstance(value, dict):
+            yield from _secrets_in(value)

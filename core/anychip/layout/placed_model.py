@@ -138,7 +138,8 @@ class PlacedModel:
     def non_finite_tensors(self) -> list[str]:
         """The names of the trained weights that are not finite on this rank, and of buffers that have become NaN."""
         self.sharding.release(self.model)
-        local = {name: self.sharding.local(p) for name, p in self.model.named_parameters() if p.requires_grad}
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad and holds_plain_numbers(p)}
+        local = {name: self.sharding.local(weight) for name, weight in trained.items()}
         held = {name: torch.view_as_real(t) if t.is_complex() else t for name, t in local.items() if t.numel()}
         buffers = {name: each for name, each in self._running_buffers().items() if name not in self._placeholders}
         self.backend.end_step()

@@ -9,11 +9,9 @@ from functools import partial
 
 import torch
 
-from anychip.attributes import replaced
 from anychip.contracts import Collectives, Zero1
 from anychip.portable.buckets import in_buckets
-
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+from anychip.portable.step_hooks import hooks_outside
 
 
 class PartitionedOptimizer(Zero1):
@@ -41,14 +39,8 @@ class PartitionedOptimizer(Zero1):
         return self._holders.get(parameter)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        # The user's hooks must see all gradients and all new weights, so they are run around the sharded step.
-        before, after = (list(getattr(optimizer, name, {}).values()) for name in _HOOKS)
-        for hook in before:
-            hook(optimizer, (optimizer,), {})
-        with replaced(optimizer, **{name: {} for name in _HOOKS}):
+        with hooks_outside(optimizer):
             self._step(optimizer)
-        for hook in after:
-            hook(optimizer, (optimizer,), {})
 
     def _step(self, optimizer: torch.optim.Optimizer) -> None:
         # Assigning again takes in parameters that were unfrozen or added since.

@@ -19,6 +19,7 @@ _PLAIN = {
     "fully_shard": False,
     "verify": False,
     "speedups": False,
+    "master_weights": "auto",
 }
 
 
