@@ -61,7 +61,7 @@ def test_a_model_without_a_tokenizer_is_refused(capsys):
     assert "tokenizer" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", [["--report-to", "bogus"], ["--adam-beta1", "2"], ["--optim", "adamw_bnb_8bit"]])
+@pytest.mark.parametrize("flags", [["--report-to", "bogus"], ["--adam-beta1", "2"], ["--optim", "grokadamw"]])
 def test_a_flag_that_another_library_refuses_is_one_message(flags, capsys):
     assert main(train_command(*flags)) == 2
     assert "anychip: error: Training could not start" in capsys.readouterr().err

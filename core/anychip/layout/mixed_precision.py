@@ -18,10 +18,18 @@ from anychip.layout.loss_scale import LossScale
 HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 
+class _Completed(Precision):
+    """Gives the contract's defaults to a plugin's precision that does not inherit them."""
+
+    def __init__(self, partial_precision: Precision) -> None:
+        names = [name for name in vars(Precision) if not name.startswith("_") and hasattr(partial_precision, name)]
+        vars(self).update({name: getattr(partial_precision, name) for name in names})
+
+
 class MixedPrecision:
     def __init__(self, name: str, implementation: Precision) -> None:
         self.name = name
-        self.implementation = implementation
+        self.implementation = implementation if isinstance(implementation, Precision) else _Completed(implementation)
         self.loss_scale = LossScale() if implementation.needs_loss_scaling else None
         #: The models that the implementation has converted.
         self.converted: WeakSet[nn.Module] = WeakSet()
@@ -33,7 +41,7 @@ class MixedPrecision:
 
     @property
     def converts_modules(self) -> bool:
-        return type(self.implementation).convert is not Precision.convert
+        return getattr(self.implementation.convert, "__func__", None) is not Precision.convert
 
     @contextmanager
     def restoring_state(self) -> Iterator[None]:
