@@ -7,6 +7,8 @@ PYTEST_ARGS ?= -q -n 2 --dist loadfile
 # Most of pip's time goes on compiling files that are never imported, so Python compiles each on first use.
 INSTALL = install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# The tests start many processes, and each would spend a sixth of its start collecting garbage while it imports torch.
+COLLECT_LESS = -c "import pathlib, site; pathlib.Path(site.getsitepackages()[0], 'collect_less.pth').write_text('import gc; gc.set_threshold(200000)')"
 
 .PHONY: demo test test-slow test-ecosystem test-oldest test-xla test-install lint
 
@@ -43,6 +45,7 @@ lint: .venv/.ecosystem
 
 .venv/.ready: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
+	.venv/bin/python $(COLLECT_LESS)
 	.venv/bin/pip $(INSTALL) -r requirements/dev.txt -e '.[test]'
 	touch $@
 
@@ -52,5 +55,6 @@ lint: .venv/.ecosystem
 
 .venv-oldest/.ready: pyproject.toml requirements/oldest.txt
 	$(OLDEST_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python $(COLLECT_LESS)
 	.venv-oldest/bin/pip $(INSTALL) -r requirements/oldest.txt -e '.[test]'
 	touch $@

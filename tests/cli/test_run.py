@@ -97,6 +97,7 @@ time.sleep(60)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_script_with_its_own_classes_and_spawned_workers_equals_the_oracle():
     settings = {**LIKE_THE_ORACLE, "gradient_accumulation_steps": 2, "dataloader_num_workers": 1, "bf16": True}
     flags = [f"--{name}={value}" for name, value in settings.items()]

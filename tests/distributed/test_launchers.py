@@ -71,6 +71,7 @@ train(callbacks=[Die])
     assert_one_run()
 
 
+@pytest.mark.exhaustive
 def test_torch_xla_launch():
     require_torch_xla()
     Path("job.py").write_text(f"""import torch_xla
@@ -90,6 +91,7 @@ if __name__ == "__main__":
     assert_one_run("xla", 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_torch_xla_launch_with_devices_as_threads_is_refused():
     require_torch_xla()
     code = "import anychip, torch_xla\ndef start(_): anychip.Runtime()\ntorch_xla.launch(start, start_method='fork')"

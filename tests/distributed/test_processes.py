@@ -19,7 +19,10 @@ from support import ROOT, oracle
 from support.files import train_command
 from support.plugins import ON_THE_CPU, python
 
-JOBS = {2: pytest.mark.slow, 4: pytest.mark.slow, "xla": ()}
+
+def marks_of(size, case):
+    repeats_a_smaller_job = size == 4 and case in cases_for(2) and case != "collectives"
+    return [pytest.mark.slow] * (size != "xla") + [pytest.mark.exhaustive] * repeats_a_smaller_job
 
 
 def free_port():
@@ -71,7 +74,7 @@ def faults(request, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("size", "case"),
-    [pytest.param(size, case, marks=marks) for size, marks in JOBS.items() for case in cases_for(size)],
+    [pytest.param(size, case, marks=marks_of(size, case)) for size in (2, 4, "xla") for case in cases_for(size)],
 )
 def test_in_every_process(faults, size, case):
     """Four processes run as two nodes."""
@@ -85,6 +88,7 @@ def test_in_every_process(faults, size, case):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_launch_runs_only_the_selected_cases():
     first, *_, last = cases_for(2)
     tests = [f"{__file__}::test_in_every_process[2-{case}]" for case in (first, last)]
@@ -94,6 +98,7 @@ def test_a_launch_runs_only_the_selected_cases():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_rank_that_is_killed_ends_the_job_on_the_other_node(tmp_path):
     Path("dying.py").write_text("""
 import os, signal, transformers
@@ -131,6 +136,7 @@ def test_nproc_starts_torchrun():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_accelerate_launch_with_fsdp():
     launch = ["--use_fsdp", "--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     done = python("-m", "accelerate.commands.launch", *launch, "-m", "anychip", *train_command(*STEPS))

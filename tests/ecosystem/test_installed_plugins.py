@@ -52,6 +52,7 @@ def test_the_tutorial_word_for_word(shell):
     assert " 21 passed, 2 skipped" in printed["pytest anychip-acme"]
 
 
+@pytest.mark.exhaustive
 def test_the_example_plugins(shell):
     shell(f"pip install '{ROOT}/examples/anychip-abacus' '{ROOT}/examples/anychip-fp8'")
     results = json.loads(shell("anychip conformance abacus --json"))["results"]

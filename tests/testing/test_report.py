@@ -79,6 +79,7 @@ def test_every_job_and_the_race_run_without_the_network_datasets_or_matplotlib()
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_keeps_its_results_and_they_name_no_place(tmp_path):
     source = """
         import os, pathlib, platform, time, anychip
