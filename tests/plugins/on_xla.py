@@ -66,7 +66,7 @@ def classification():
     return report
 
 
-def after_set_up_only_saving_reads_the_model():
+def only_saving_reads_the_model():
     rows, model = CLASSIFY.rows(12), CLASSIFY.model("bert", **SMALL, vocab_size=4096)
     size = 4 * model.num_parameters()
     evaluating = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4}
@@ -77,7 +77,7 @@ def after_set_up_only_saving_reads_the_model():
     assert trainer.plan["evaluation padding"].value == "lengths and rows"
     assert "checked" in trainer.plan["evaluation loss"].reason
     copies = np.diff([before, *watch.values, bytes_read()]) / size
-    assert copies == pytest.approx([1, 0, 0, 1], abs=0.05)  # The set-up, and three steps of which the last saves.
+    assert copies == pytest.approx([0, 0, 0, 1], abs=0.05)  # The set-up, and three steps of which the last saves.
 
 
 def weights_that_are_not_finite_are_found_on_the_device():
@@ -224,7 +224,7 @@ if __name__ == "__main__":
     cases = [
         stays_on_the_cpu_unasked,
         classification,
-        after_set_up_only_saving_reads_the_model,
+        only_saving_reads_the_model,
         weights_that_are_not_finite_are_found_on_the_device,
         tied_weights_accumulation_and_the_users_optimizer,
         a_step_that_is_not_finite_is_masked_on_the_device,

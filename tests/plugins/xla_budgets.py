@@ -29,7 +29,13 @@ from support.trainers import build, extended
 #: Each step's lengths. The ranks' own buckets differ, and the last step leaves a rank without an example.
 STEPS = [(5, 40), (40, 6), (7, 41), (42,)]
 ZERO = {"zero_1": True}
-TENSOR = {"tensor_parallel_size": 2, "tensor_parallel_plan": {"layers.*.0": "colwise", "layers.*.2": "rowwise"}}
+STYLES = {
+    "layers.0.0": "colwise",
+    "layers.0.2": "rowwise",
+    "layers.1.0": "colwise_gather_output",
+    "layers.1.2": "rowwise_split_input",
+}
+TENSOR = {"tensor_parallel_size": 2, "tensor_parallel_plan": STYLES}
 #: For each number of ranks: the layout, the model's layers, and the bucket's bytes, or `None` to stage through gloo.
 JOBS = {
     2: {
@@ -39,8 +45,11 @@ JOBS = {
         "zero": (ZERO, 1, 2**25),
         "zero, larger": (ZERO, 3, 64),
         "zero, staged": (ZERO, 3, None),
+        "zero, master weights": (ZERO | {"master_weights": True}, 1, 2**25),
+        "zero, own loop": (ZERO, 1, 2**25, True),
+        "zero, unpadded": (ZERO | {"backend_options": {"pad_shapes": False}}, 1, 2**25),
     },
-    4: {"tensor and zero": (TENSOR | ZERO, 1, 64)},
+    4: {"tensor and zero": (TENSOR | ZERO, 2, 64)},
 }
 
 
@@ -95,7 +104,18 @@ class Graphs(transformers.TrainerCallback):
             self.note()
 
 
-def measure(layout, layers, bucket_bytes):
+def train_in_own_loop(runtime, model, optimizer, graphs):
+    model, optimizer = runtime.prepare(model, optimizer)
+    graphs.before_first_step()
+    graphs.take()
+    for lengths in STEPS:
+        tokens = torch.ones(1, lengths[runtime.processes.rank % len(lengths)], dtype=torch.long)
+        runtime.backward(model(*runtime.prepare([tokens, tokens, tokens[:, 0]]))["loss"])
+        runtime.step(optimizer, max_grad_norm=1.0)
+        graphs.note()
+
+
+def measure(layout, layers, bucket_bytes, in_own_loop=False):
     rows = [{"input_ids": [3] * n, "attention_mask": [1] * n, "labels": n % 3} for step in STEPS for n in step]
     runtime, stand_ins = Runtime("xla", **layout), ExitStack()
 
@@ -108,10 +128,15 @@ def measure(layout, layers, bucket_bytes):
 
     graphs, sizes = Graphs(use_xlas_collectives), {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
     args, model = extended(**sizes, max_grad_norm=1.0, max_steps=len(STEPS)), Classifier(layers)
+    model.to(torch.bfloat16 if "master_weights" in layout else torch.float32)
     optimizers = (torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), None)
-    trainer = build(model, args, Stream(rows), cls=Trainer, runtime=runtime, optimizers=optimizers, callbacks=[graphs])
     with stand_ins:
-        trainer.train()
+        if in_own_loop:
+            train_in_own_loop(runtime, model, optimizers[0], graphs)
+        else:
+            keywords = {"runtime": runtime, "optimizers": optimizers, "callbacks": [graphs]}
+            trainer = build(model, args, Stream(rows), cls=Trainer, **keywords)
+            trainer.train()
         if "tensor_parallel_size" in layout:
             graphs.take()
             trainer.evaluate(rows[:2])

@@ -17,7 +17,7 @@ from anychip.contracts import Backend
 from anychip.errors import describe
 from anychip.layout.device_scope import on_the_host
 from anychip.layout.forward_scope import ContextFactory
-from anychip.layout.host_twin import host_twin
+from anychip.layout.host_twin import host_twin, is_probed_on_the_host
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.together import failing_together
 from anychip.randomness import RngState, restoring_rng, rng_state
@@ -120,6 +120,8 @@ class Probe:
         if not objective.training:
             return loss.cpu().double()
         loss.backward()
+        if not self.on_host:
+            self.placed.backend.end_step()  # Otherwise a lazy device repeats the pass for each gradient that is read.
         trained = (weight for weight in self.model.parameters() if weight.requires_grad)
         gradients = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained)
         sketches = [sketch(local(gradient).to_dense(), _SKETCH_SIZE) for gradient in gradients]
@@ -170,10 +172,10 @@ def decide(objective: Objective, check: Callable[[Probe], T], passed: Callable[[
 
 
 def _probes(objective: Objective) -> Iterator[Probe]:
-    """A device that compiles each shape would spend minutes on a probe, so a copy on the host goes first."""
+    """Yield the probes that could run a check, cheapest first."""
     placed, model = objective.placed, objective.placed.model
     is_plain = all(placed.sharding.local(weight) is weight for weight in model.parameters())
-    if (placed.backend.capabilities.static_shapes or placed.backend.capabilities.lazy) and is_plain:
+    if is_probed_on_the_host(placed.backend.capabilities) and is_plain:
         yield Probe(objective, host_twin(model))
     yield Probe(objective)
     if placed.precision.name != "fp32":  # Kernels such as flash attention refuse fp32.

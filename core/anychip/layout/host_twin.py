@@ -6,11 +6,24 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from anychip.contracts import Capabilities
+
 _WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDictionary()
 
 
+def keep_host_weights(model: nn.Module) -> None:
+    """Hold on to the weights of a model that is about to leave the host, so that a twin need not read them back."""
+    on_host = {name: weight.detach() for name, weight in model.named_parameters() if weight.device.type == "cpu"}
+    _WEIGHTS.setdefault(model, {}).update(on_host)
+
+
+def is_probed_on_the_host(capabilities: Capabilities) -> bool:
+    """A device that compiles each shape would spend minutes on a probe."""
+    return capabilities.static_shapes or capabilities.lazy
+
+
 def host_twin(model: nn.Module) -> nn.Module:
-    """Copy the model as it is now, but with the weights that it had when they were first read.
+    """Copy the model, but with the weights that it had when it left the host, or was first read.
 
     A probe asks how a loss treats its batch, which does not depend on how far the weights have trained.
     """

@@ -1,6 +1,7 @@
 """An optimizer on the mesh: which weights it trains, how they are sharded, and which rank holds their state."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +13,7 @@ from anychip.contracts import Backend, ModelParallel, OptimizerKernel, Zero1
 from anychip.errors import SettingError, warn
 from anychip.layout.kernel_offers import KernelOffers
 from anychip.layout.kernel_step import step_with_kernel
+from anychip.layout.masked_step import undone_unless
 from anychip.layout.master_weights import MasterWeights, choose_master_dtypes
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import HALF_PRECISION
@@ -50,22 +52,32 @@ class PlacedOptimizer:
     #: What is left to do of loading a checkpoint.
     still_to_load: list[Callable[[], None]] = field(default_factory=list)
 
-    def step(self) -> None:
-        """Update the weights from their finished gradients. All ranks call this."""
+    @property
+    def can_mask_a_step(self) -> bool:
+        """Whether all state is in sight. An optimizer, or a ZeRO-1 that names no holders, may keep some to itself."""
+        holders = map(self.zero_1.holder, self.first_weights)
+        return self.has_usual_state and (type(self.zero_1) is Zero1 or any(each is not None for each in holders))
+
+    def step(self, only_if: torch.Tensor | None = None) -> None:
+        """Update the weights from their finished gradients. The device undoes that unless `only_if`. All ranks call."""
         optimizer = self.optimizer
         with self.rounding.around_update():
-            if self.kernel is None and not self.masters.covered():
+            if only_if is None and self.kernel is None and not self.masters.covered():
                 self.zero_1.step(optimizer)
                 return
-            # ZeRO-1 calls `step` with gradients only for this rank's weights, so only those get master weights.
-            with hooks_outside(optimizer), replaced(optimizer, step=partial(self._step_own_weights, optimizer.step)):
+            # ZeRO-1 calls `step` with gradients only for this rank's weights, so only those are copied and masked.
+            step = partial(self._step_own_weights, optimizer.step, only_if)
+            with hooks_outside(optimizer), replaced(optimizer, step=step):
                 self.zero_1.step(optimizer)
 
-    def _step_own_weights(self, own_step: Callable[[], object]) -> None:
+    def _step_own_weights(self, own_step: Callable[[], object], only_if: torch.Tensor | None) -> None:
         optimizer, masters = self.optimizer, self.masters
         updated = {weight for weight in optimized_weights(optimizer) if weight.grad is not None}
         first = {weight for weight in updated - self.stepped if not optimizer.state.get(weight)}
-        with masters.standing_in() as weight_of:
+        with (
+            nullcontext() if only_if is None else undone_unless(only_if, optimizer),
+            masters.standing_in() as weight_of,
+        ):
             if self.kernel is None:
                 own_step()
             else:
@@ -109,7 +121,7 @@ def place_optimizer(
     is_usual = has_usual_state(optimizer)
     if mesh.shards_models:
         _require_shardable(type(optimizer).__name__, is_usual)
-    _choose_kernels(optimizer, backend, mesh, plan)
+    _unfuse_where_needed(optimizer, backend, mesh, plan)
     settings = {
         f"the optimizer's {key} in group {number}": len(value) if key == "params" else repr(value)
         for number, group in enumerate(optimizer.param_groups)
@@ -187,7 +199,7 @@ def _require_shardable(kind: str, is_usual: bool) -> None:
         )
 
 
-def _choose_kernels(optimizer: torch.optim.Optimizer, backend: Backend, mesh: Mesh, plan: Plan) -> None:
+def _unfuse_where_needed(optimizer: torch.optim.Optimizer, backend: Backend, mesh: Mesh, plan: Plan) -> None:
     if mesh.tensor.size > 1:
         off, reason = ["fused", "foreach"], "its kernels cannot mix sharded and unsharded weights"
     elif not backend.capabilities.fused_optimizers:

@@ -13,6 +13,7 @@ from torch import nn
 from anychip.batching.tensors import warn_of_float64
 from anychip.contracts import Backend, Collectives, ModelParallel
 from anychip.errors import SettingError
+from anychip.layout.host_twin import is_probed_on_the_host, keep_host_weights
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import MixedPrecision
 from anychip.layout.together import require_agreement
@@ -94,6 +95,8 @@ def _shard(model: nn.Module, record: ShardingRecord) -> None:
 def move_to_device(model: nn.Module, backend: Backend) -> None:
     if not hasattr(model, "hf_device_map"):  # Such a model has placed itself.
         _cast_float64(model, backend)
+        if is_probed_on_the_host(backend.capabilities):
+            keep_host_weights(model)
         backend.place(model)
 
 
@@ -118,7 +121,8 @@ def _start_from_equal_weights(model: nn.Module, world: Collectives) -> None:
         if weight.is_meta and world.rank > 0:
             empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
             torch.utils.swap_tensors(weight, empty)
-    in_buckets([*weights, *model.buffers()], world.broadcast)
+    with world.one_graph():
+        in_buckets([*weights, *model.buffers()], world.broadcast)
 
 
 def _refuse_prompt_learning(model: nn.Module) -> None:

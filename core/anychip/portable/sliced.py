@@ -47,6 +47,7 @@ class SlicedLinear(nn.Linear):
         super().__init__(full.in_features, full.out_features, bias=False, device="meta")
         self._style, self._group = style, group
         self._by_columns = style.startswith("colwise")
+        self._own_mark = (torch.arange(group.size, device="cpu") == group.rank).unsqueeze(-1)
         #: The dimension along which each parameter is sharded. A row-wise layer's bias is replicated.
         self.dims = {"weight": 0, "bias": 0} if self._by_columns else {"weight": 1}
         for name, parameter in full.named_parameters():
@@ -57,16 +58,29 @@ class SlicedLinear(nn.Linear):
         group = self._group
         if not self._by_columns:
             if self._style == "rowwise_split_input":
-                input = _own_shard(_sum_backward(input, group), -1, group)
+                input = self._own_columns(_sum_backward(input, group))
             joined = _sum_forward(functional.linear(input, self.weight), group)
             return joined if self.bias is None else joined + self.bias.to(joined.dtype)
         output = functional.linear(_sum_backward(input, group), self.weight, self.bias)
-        if self._style != "colwise_gather_output":
-            return output
-        width, extra = divmod(self.out_features, group.size)
-        before = group.rank * width + min(group.rank, extra)
-        in_place = functional.pad(output, (before, self.out_features - before - output.shape[-1]))
-        return _sum_forward(in_place, group)
+        return _sum_forward(self._among_zeros(output), group) if self._style == "colwise_gather_output" else output
+
+    def _own_columns(self, full: torch.Tensor) -> torch.Tensor:
+        if self.in_features % self._group.size:
+            return _own_shard(full, -1, self._group)
+        return torch.where(self._is_own(full.device), full.unflatten(-1, (self._group.size, -1)), 0).sum(-2)
+
+    def _among_zeros(self, own: torch.Tensor) -> torch.Tensor:
+        """Put this rank's columns in their place in the full output."""
+        width, extra = divmod(self.out_features, self._group.size)
+        if extra:
+            before = self._group.rank * width + min(self._group.rank, extra)
+            return functional.pad(own, (before, self.out_features - before - own.shape[-1]))
+        return torch.where(self._is_own(own.device), own.unsqueeze(-2), 0).flatten(-2)
+
+    def _is_own(self, device: torch.device) -> torch.Tensor:
+        """Mark this rank's shard with data and not with an offset, so that all ranks of a lazy device run one graph."""
+        self._own_mark = self._own_mark.to(device)
+        return self._own_mark
 
 
 def _own_shard(full: torch.Tensor, dimension: int, group: Collectives) -> torch.Tensor:

@@ -136,10 +136,11 @@ class TrainingStep:
         return [part for each in own for part in each.split(self.limit.size)]
 
     def _reduces_in_the_backward_graph(self, batches: list[Batch], paddings: list[Padding]) -> bool:
-        """Whether a lazy device may save a graph so. Plain data parallel does not, and so lets the ranks differ."""
-        placed, mesh = self._placed, self._placed.mesh
-        is_sharded = mesh.shards_models or mesh.new_zero_1 is not None
-        return placed.backend.capabilities.lazy and is_sharded and shapes_agree(placed, batches, paddings)
+        """Whether a lazy device saves a graph so. Only a sharded model needs its passes to be alike on all ranks."""
+        placed = self._placed
+        return (
+            placed.backend.capabilities.lazy and placed.mesh.shards_models and shapes_agree(placed, batches, paddings)
+        )
 
     def _accumulate(
         self, module: nn.Module, own: list[MicroBatch], paddings: list[Padding], run_micro_batch: RunMicroBatch

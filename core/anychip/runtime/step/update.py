@@ -9,7 +9,6 @@ import torch
 
 from anychip.contracts import Backend, Collectives
 from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
-from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_optimizer import PlacedOptimizer
 from anychip.layout.running_statistics import RunningStatistics
 from anychip.portable.buckets import in_buckets
@@ -31,7 +30,7 @@ class StepVerdict:
 
 class Updater:
     def __init__(self, placed: PlacedOptimizer, backend: Backend, precision: MixedPrecision) -> None:
-        self._placed, self._optimizer, self._mesh = placed, placed.optimizer, placed.mesh
+        self._placed, self._mesh = placed, placed.mesh
         self._backend = backend
         self._precision, self._loss_scale = precision.implementation, precision.loss_scale
 
@@ -81,16 +80,16 @@ class Updater:
     def judge(self, *values: torch.Tensor) -> StepVerdict:
         """Find whether the step is finite. This is its one read of the device; a lazy device is not read at all."""
         together = torch.stack(values)
-        # State that the optimizer keeps to itself could not be masked.
-        unread = self._backend.capabilities.lazy and self._loss_scale is None and self._placed.has_usual_state
+        unread = self._backend.capabilities.lazy and self._loss_scale is None and self._placed.can_mask_a_step
         return StepVerdict(together if unread else together.cpu(), is_read=not unread)
 
     def apply(self, verdict: StepVerdict, statistics: Sequence[RunningStatistics]) -> None:
         """Update the weights if the step is finite. If it is not, put the running statistics back."""
         if not verdict.is_read:
-            self._masked_step(finite := verdict.values.isfinite().all())
+            finite = verdict.values.isfinite().all()
             for each in statistics:
                 each.restore(unless=finite)
+            self._placed.step(only_if=finite)
         elif verdict.goes_ahead:
             self._placed.step()
         else:
@@ -101,20 +100,6 @@ class Updater:
             self._loss_scale.update(verdict.goes_ahead)
         for placed in self._placed.models if verdict.goes_ahead else ():
             self._precision.after_step(placed.model)
-
-    @torch.no_grad()
-    def _masked_step(self, finite: torch.Tensor) -> None:
-        """Step regardless, and let the device keep the old values unless `finite`."""
-
-        def on_device() -> list[torch.Tensor]:
-            state = [value for entry in self._optimizer.state.values() for value in entry.values()]
-            tensors = [weight for weight in optimized_weights(self._optimizer) if weight.grad is not None] + state
-            return [each for each in tensors if isinstance(each, torch.Tensor) and each.device == finite.device]
-
-        before = {tensor: tensor.clone() for tensor in on_device()}
-        self._placed.step()
-        for tensor in on_device():
-            tensor.copy_(torch.where(finite, tensor, before.get(tensor, 0.0)))
 
 
 def weighted(loss: torch.Tensor, weight: float, backend: Backend) -> torch.Tensor:
