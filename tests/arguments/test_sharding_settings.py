@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from anychip import AnychipError, Runtime
+from anychip import AnychipError, AnychipWarning, Runtime
 from anychip.arguments import launcher
 from support.tasks import CLASSIFY
-from support.trainers import build, extended
+from support.trainers import build, extended, logged
 
 AUTOMATIC = {
     "bf16": {"enabled": "auto"},
@@ -40,7 +40,12 @@ def plan_for(keywords):
         ({"sharded_ddp": "zero_dp_2"}, "fully_shard", True),
         ({"sharded_ddp": "zero_dp_3 auto_wrap"}, "fully_shard", True),
         (zero(1, offload_optimizer={"device": "none"}), "zero_1", True),
-        (zero(2), "fully_shard", True),
+        (zero(2, offload_param={"device": "cpu"}), "zero_1", True),
+        (zero(2, offload_optimizer={"device": "cpu", "pin_memory": True}), "offload", False),  # It is all on the host.
+        (zero(2, cpu_offload=True), "offload", False),
+        (zero(3, zero_hpz_partition_size=4, mics_shard_size=1), "fully_shard", True),
+        ({"fsdp": "hybrid_shard"}, "fully_shard", True),
+        ({"shard_group_size": 1}, "fully_shard", True),
         (zero(3), "fully_shard", True),
         (zero("3", zero_hpz_partition_size="1", cpu_offload="false"), "fully_shard", True),
         ({"deepspeed": {"fp16": {"enabled": "true", "loss_scale": "0"}, "train_batch_size": "4"}}, "precision", "fp16"),
@@ -59,6 +64,24 @@ def test_a_deepspeed_file(encoding):
     assert plan_for({"deepspeed": "ds.json"})["zero_1"].value is True
 
 
+@pytest.mark.parametrize(("kind", "rates"), [("WarmupLR", [0, 0.5, 1, 1]), ("WarmupDecayLR", [0, 0.5, 1, 0.5])])
+def test_deepspeeds_schedule_wins_over_the_arguments(kind, rates):
+    automatic = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps"], "auto")
+    config = {"scheduler": {"type": kind, "params": automatic}}
+    args = extended(deepspeed=config, lr_scheduler_type="cosine_with_restarts", learning_rate=1e-3, warmup_steps=2)
+    trainer = build(CLASSIFY.model("bert"), args, CLASSIFY.rows(16))
+    trainer.train()
+    assert logged(trainer, "learning_rate") == pytest.approx([1e-3 * rate for rate in rates])
+    assert "deepspeed" in trainer.plan["schedule"].reason
+
+
+def test_deepspeeds_monitors_warn_and_its_compiler_is_kept():
+    config = {"wandb": {"enabled": True}, "tensorboard": {"enabled": False}, "compile": {"backend": "eager"}}
+    with pytest.warns(AnychipWarning, match="'wandb' writes nothing"):
+        trainer = build(CLASSIFY.model("bert"), extended(deepspeed=config))
+    assert trainer._argument_binding.settings().compile == {"backend": "eager", "mode": None}
+
+
 def test_fsdps_activation_checkpointing_is_kept():
     args = extended(fsdp="full_shard", fsdp_config={"activation_checkpointing": True})
     trainer = build(CLASSIFY.model("bert"), args, CLASSIFY.rows(4))
@@ -71,18 +94,23 @@ def test_fsdps_activation_checkpointing_is_kept():
     [
         ({"fsdp": "full_shard offload"}, "FSDP's offload is not supported"),
         ({"fsdp": True, "fsdp_config": {"cpu_offload": True}}, "FSDP's cpu_offload"),
-        ({"fsdp": "hybrid_shard"}, "hybrid_shard"),
+        ({"shard_group_size": 2}, "groups of 2, which does not divide the 1 data-parallel ranks"),
+        ({"shard_group_size": 1, "fully_shard": False}, "turns fully_shard off"),
+        ({"offload": "parameters"}, "Give 'optimizer' or false"),
+        ({"offload": True}, "Give 'optimizer' or false"),
         ({"fsdp": "ful_shard"}, "'ful_shard' is unknown"),
         ({"sharded_ddp": "zero_dp_3 offload"}, "offload"),
         ({"parallelism_config": SimpleNamespace(cp_size=2)}, r"cp_size=2 \(context parallel\)"),
-        ({"parallelism_config": SimpleNamespace(dp_replicate_size=2, dp_shard_size=2)}, "hybrid sharding"),
+        ({"parallelism_config": SimpleNamespace(dp_replicate_size=2, dp_shard_size=2)}, "groups of 2"),
         ({"parallelism_config": SimpleNamespace(dp_shard_size=2)}, "2 x 1 = 2 processes, but 1 are running"),
-        (zero(2, offload_optimizer={"device": "cpu"}), "DeepSpeed's offload_optimizer"),
+        (zero(2, offload_optimizer={"device": "nvme"}), "DeepSpeed's offload_optimizer to 'nvme'"),
         (zero(3, offload_param={"device": "nvme"}), "DeepSpeed's offload_param"),
         ({"deepspeed": {"pipeline": {"stages": 2}}}, "DeepSpeed's 'pipeline'"),
         ({"deepspeed": {"train_batch_size": 64}}, "train_batch_size is 64, but the training arguments give 4"),
         ({"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}, r"optimizer\.params\.lr is 0\.5"),
-        (zero(3, zero_hpz_partition_size=4), "zero_hpz_partition_size"),
+        (zero(3, zero_quantized_weights=True), "zero_quantized_weights"),
+        (zero(3, mics_shard_size=4), "deepspeed asks for shard groups of 4"),
+        ({"deepspeed": {"scheduler": {"type": "OneCycle"}}}, "scheduler.type is 'OneCycle'"),
         ({"deepspeed": {"fp16": {"enabled": True, "loss_scale": 128}}}, "fixed fp16.loss_scale"),
         (zero(3, mics_shard_size="auto"), "mics_shard_size is 'auto'. Give a whole number"),
         (zero([3]), r"stage is \[3\]. Give 0, 1, 2 or 3"),
@@ -112,10 +140,11 @@ def test_what_accelerate_launch_passes(launched):
     assert launched(ACCELERATE_MIXED_PRECISION="bf16")["precision"].value == "bf16"
     assert launched(ACCELERATE_USE_FSDP="true", FSDP_SHARDING_STRATEGY="FULL_SHARD")["fully_shard"].value
     assert launched(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE="1")["zero_1"].value
+    stage_3 = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}
     for variables, message in (
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "offload_params"),
         ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "2"}, "context parallel"),
-        ({"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "offload_param"),
+        ({**stage_3, "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "offload_param"),
         ({"ACCELERATE_USE_DEEPSPEED": "yes", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "two"}, "stage is 'two'"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "megatron"),
     ):

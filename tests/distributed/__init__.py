@@ -9,6 +9,7 @@ FULL = {"fully_shard": True}
 LAYOUTS = {"data": {}, "zero": ZERO, "full": FULL, "tensor": TENSOR}
 #: These need four processes to differ from the others.
 COMBINED = {"tensor+zero": TENSOR | ZERO, "tensor+full": TENSOR | FULL}
+GROUPS = {"shard_group_size": 2}
 
 
 def each(layouts):

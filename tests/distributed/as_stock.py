@@ -3,19 +3,21 @@
 import pytest
 import torch
 import transformers
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import anychip
-from distributed import RANK
+from distributed import RANK, each
 from distributed.cases import case
 from support import oracle
-from support.self_scaled import SELF_SCALED
-from support.tasks import CAUSAL, CLASSIFY, Stream
+from support.self_scaled import SELF_SCALED, by_the_gathered_count, by_the_ranks
+from support.tasks import CAUSAL, CLASSIFY, Stream, collate
 from support.trainers import build, extended, logged, plain
 
 STOCK = {"use_cpu": True, "ddp_backend": "gloo"}
 
 
 @case(2, **{name: (make, True) for name, make in SELF_SCALED.items()}, by_rank=(SELF_SCALED["by_the_count"], False))
+@case(2, by_the_ranks=(by_the_ranks, True), by_the_gathered_count=(by_the_gathered_count, True))
 def a_loss_that_scales_itself_gets_the_stock_gradient(make, averages_tokens):
     settings = {**STOCK, "gradient_accumulation_steps": 2, "average_tokens_across_devices": averages_tokens}
     trainers = []
@@ -25,6 +27,44 @@ def a_loss_that_scales_itself_gets_the_stock_gradient(make, averages_tokens):
     stock, ours = trainers
     assert logged(ours) == pytest.approx(logged(stock), abs=1e-4)
     oracle.assert_same_weights(ours.model, stock.model, 1e-6)
+
+
+class EveryOtherPair:
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter([[n, n + 1] for n in range(0, 16, 2)][RANK::2])
+
+
+OWN_LOADERS = {
+    "nested": lambda rows: {"dataset": rows, "batch_sampler": BatchSampler(DistributedSampler(rows), 2, False)},
+    "own_sampler": lambda rows: {"dataset": rows, "batch_sampler": EveryOtherPair()},
+    "own_shard": lambda rows: {"dataset": rows[RANK::2], "batch_size": 2},
+    "same_batches": lambda rows: {"dataset": rows, "batch_sampler": [[n, n + 1] for n in range(0, 16, 2)]},
+}
+
+
+@case(2, **each(OWN_LOADERS))
+def a_loader_that_nobody_prepared_gives_each_example_once(settings):
+    class OwnLoader(anychip.Trainer):
+        def get_train_dataloader(self):
+            return DataLoader(**settings(rows), collate_fn=collate)
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            seen.extend(inputs["input_ids"][:, 0].tolist())
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    rows, seen = [{"input_ids": [n, 1], "attention_mask": [1, 1], "labels": n % 3} for n in range(3, 19)], []
+    trainer = build(CLASSIFY.model("bert"), extended(), rows, OwnLoader)
+    assert trainer.train().global_step == 4
+    assert sorted(trainer.runtime.collectives.all_gather(torch.tensor(seen)).tolist()) == list(range(3, 19))
+
+
+@case(2)
+def saving_sharded_state_by_hand_is_refused():
+    with pytest.raises(anychip.AnychipError, match="trainer.runtime.save"):
+        build(CLASSIFY.model("bert"), extended(zero_1=True))._save_optimizer_and_scheduler(".")
 
 
 @case(2)

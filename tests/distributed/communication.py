@@ -1,6 +1,8 @@
 """Collectives, and hand-written loops."""
 
 import contextlib
+import pickle
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.utils.data import DataLoader
 
 from anychip import Runtime
+from anychip.batching.gathering import all_gather_nested
 from distributed import COMBINED, LAYOUTS, RANK, SIZE, each
 from distributed.cases import case
 from support import oracle
@@ -33,6 +36,35 @@ def collectives():
     )
     assert group.broadcast(torch.tensor([RANK]), source=1).item() == group.broadcast_object(RANK, source=1) == 1
     assert group.split([ranks[0::2], ranks[1::2]]).all_gather_object(RANK) == list(ranks[RANK % 2 :: 2])
+
+
+@case(2)
+def only_weights_that_differ_are_broadcast():
+    def of_rank(rank):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(500, 8), torch.nn.Linear(8, 3), torch.nn.BatchNorm1d(3))
+        model[0].weight.data[321, 5] += rank
+        model[2].num_batches_tracked += rank
+        return model.bfloat16()
+
+    runtime, model = Runtime(), of_rank(RANK)
+    with mock.patch.object(runtime.collectives, "broadcast", wraps=runtime.collectives.broadcast) as broadcast:
+        runtime.prepare(model)
+    assert sum(call.args[0].numel() for call in broadcast.call_args_list) == 500 * 8 + 1
+    torch.testing.assert_close(model.state_dict(), of_rank(0).state_dict(), rtol=0, atol=0)
+
+
+@case(2)
+def nested_data_is_gathered_without_pickling_its_tensors():
+    def of_rank(rank):
+        logits = torch.arange(6_000.0 * (rank + 1)).view(-1, 3).bfloat16().T
+        return [{"logits": logits, "pair": (torch.tensor(rank == 1), torch.zeros(0, 2))}, *[torch.tensor([7])] * rank]
+
+    group = Runtime().collectives
+    with mock.patch.object(group, "all_gather_object", wraps=group.all_gather_object) as objects:
+        gathered = all_gather_nested(of_rank(RANK), group)
+    torch.testing.assert_close(gathered, [of_rank(0), of_rank(1)], rtol=0, atol=0)
+    assert len(pickle.dumps(objects.call_args.args)) < 2_000
 
 
 @case(2, **each(LAYOUTS))

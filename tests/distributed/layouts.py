@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 from accelerate import ParallelismConfig
+from safetensors.torch import load_file
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from anychip import AnychipError, Runtime, Trainer, hookimpl, portable, register
-from distributed import COMBINED, FULL, LAYOUTS, RANK, SIZE, TENSOR, ZERO, each
+from anychip.portable.model_parallel import DTensorModelParallel
+from distributed import COMBINED, FULL, GROUPS, LAYOUTS, RANK, SIZE, TENSOR, ZERO, each
 from distributed.cases import case
 from support import oracle
 from support.plugins import register_backend
@@ -103,6 +105,31 @@ def parallelism_config():
     assert "parallelism_config" in plan["fully_shard"].reason
 
 
+@case(4, keyword=(GROUPS,), fsdp=({"fsdp": "hybrid_shard"},))
+def shard_groups_are_replicas_of_each_other(layout):
+    """Each of the two nodes is a group."""
+    trainer = matches_the_oracle(layout, COMPLETE, "gpt2", count=20)
+    own = torch.cat([weight.to_local().detach().flatten() for weight in trainer.model.parameters()])
+    assert len(own) == pytest.approx(trainer.model.num_parameters() / 2, rel=0.02)
+    shards = trainer.runtime.collectives.all_gather_object(own.tolist())
+    assert shards[0] == shards[2] != shards[1] == shards[3]
+
+
+@case(2)
+def deepspeeds_stage_2_lets_one_rank_run_the_model():
+    class Sample(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if RANK == 0:
+                model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=2)
+
+    rows, expected = CAUSAL.rows(20), CAUSAL.model("llama")
+    args = extended(**STEP, deepspeed={"zero_optimization": {"stage": 2}})
+    trainer = build(CAUSAL.model("llama"), args, rows, callbacks=[Sample])
+    trainer.train()
+    oracle.train(expected, rows, 14)
+    oracle.assert_same_weights(trainer.model, expected)
+
+
 @case(2, data=({},), full=(FULL,))
 def a_custom_loss_function(layout):
     def function(outputs, labels, num_items_in_batch):
@@ -136,6 +163,29 @@ def lora(family, targets, layout):
         oracle.assert_same_weights(reloaded, expected)
 
 
+@case(2)
+def saving_an_adapter_gathers_no_frozen_layer():
+    def adapted():
+        model = CAUSAL.model("llama")
+        model.save_pretrained(f"base-{RANK}")
+        model = type(model).from_pretrained(f"base-{RANK}")
+        model.resize_token_embeddings(model.config.vocab_size + 2)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+
+    adapted().save_pretrained(f"expected-{RANK}")
+    trainer = build(adapted(), extended(**FULL))
+    trainer.evaluate(CAUSAL.rows(2))
+    with mock.patch.object(
+        DTensorModelParallel, "gather", autospec=True, side_effect=DTensorModelParallel.gather
+    ) as spy:
+        trainer.save_model("adapter")
+    names = [call.args[1] for call in spy.call_args_list]
+    assert [name for name in names if "_proj" in name] == [name for name in names if "lora_" in name] != []
+    written, expected = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("adapter", "expected-0"))
+    assert any("embed_tokens" in name for name in expected)
+    torch.testing.assert_close(written, expected, rtol=0, atol=0)
+
+
 @case(2, tensor=(TENSOR,))
 @case(4, tensor_and_data=(TENSOR,))
 def replicated_weights_stay_identical_with_dropout(layout):
@@ -167,7 +217,7 @@ def zero_1_is_data_parallel_with_less_state(kind, settings):
 
 
 @case(2, **each(LAYOUTS))
-@case(4, **each(COMBINED))
+@case(4, **each(COMBINED), groups=(GROUPS,))
 def resuming_is_exact_and_works_in_other_layouts(layout):
     # Adam's large epsilon keeps it from magnifying rounding in gradients that are zero in theory.
     settings = {**STEP, **ADAMW, "adam_epsilon": 1e-3, "weight_decay": 0.1, "save_strategy": "steps", "save_steps": 1}

@@ -1,5 +1,8 @@
 """An add-on's kernels and precision reach the device's model, and never the CPU reference."""
 
+import math
+import warnings
+
 import pytest
 import torch
 from torch.nn import functional
@@ -84,6 +87,36 @@ def test_a_wrong_kernel_that_a_backend_installs_by_itself_is_stopped_too():
         trainer_of(llama()).train()
 
 
+@pytest.mark.parametrize("compiled", [{}, {"torch_compile_backend": "eager"}], ids=["eager", "compiled"])
+def test_an_attention_kernel_may_call_torchs(compiled):
+    trainer, expected = trainer_of(llama(), plugin_options={"acme": {"calls_torch": True}}, **compiled), llama()
+    trainer.train()
+    oracle.train(expected, ROWS, 4, optimizer=with_momentum(expected))
+    oracle.assert_same_weights(trainer.model, expected)
+    assert calls["attention", torch.float32]
+
+
+def test_an_optimizer_kernel_that_forgets_a_small_weight_decay_is_stopped():
+    model = llama()
+    optimizer = with_momentum(model)
+    optimizer.param_groups[0]["weight_decay"] = 1e-6
+    with pytest.raises(AnychipError, match="SGD's update"):
+        build(model, extended(), ROWS, optimizers=(optimizer, None)).train()
+
+
+def test_a_skipped_step_leaves_no_trace_in_a_precisions_state():
+    runtime, model = Runtime(precision="delayed", verify=False), torch.nn.Sequential(torch.nn.Linear(2, 1))
+    model, optimizer = runtime.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", anychip.AnychipWarning)
+        for value in (math.inf, 2.0, math.inf):
+            with runtime.autocast():
+                loss = model(torch.full((1, 2), value)).square().sum()
+            runtime.backward(loss)
+            runtime.step(optimizer)
+    assert model[0].precision.state_dict() == {"peak": 2.0, "scale": 25.5}
+
+
 def test_a_hand_written_loop_uses_them():
     runtime, model, expected = Runtime(), llama(), llama()
     model, optimizer = runtime.prepare(model, with_momentum(model))
@@ -122,7 +155,7 @@ def test_a_vendors_arguments_may_set_them_and_none_is_dropped_silently():
         @anychip.hookimpl
         def anychip_arguments(self):
             def meaning(value):
-                return {"plugin_options": {"acme": {"rate_gain": value}}, "zero1": True}
+                return {"plugin_options": {"acme": {"rate_gain": value}}, "zero1": True, "master_weights": "false"}
 
             return [anychip.contracts.ArgumentSpec(name="acme_gain", meaning=meaning)]
 
@@ -132,6 +165,7 @@ def test_a_vendors_arguments_may_set_them_and_none_is_dropped_silently():
     with pytest.warns(anychip.AnychipWarning, match="acme_gain takes it to mean zero1=True.*Did you mean 'zero_1'"):
         trainer = build(llama(), args)
     assert trainer.runtime.request.plugin_options == {"acme": {"attention_gain": 3, "rate_gain": 2}}
+    assert trainer.runtime.request.master_weights is False
 
 
 def test_a_precision_converts_modules_and_its_state_is_resumed():

@@ -65,11 +65,16 @@ SCORES = torch.zeros(2, 3)
         lambda labels: SCORES.index_select(-1, labels),
         lambda labels: functional.embedding(labels, SCORES.t()),
         lambda labels: functional.cross_entropy(SCORES, labels, ignore_index=0),
+        lambda labels: functional.binary_cross_entropy(SCORES[:, 0], labels / 2),
+        lambda labels: functional.multi_margin_loss(SCORES, labels),
+        lambda labels: functional.multilabel_margin_loss(SCORES, labels[:, None].repeat(1, 3)),
+        lambda labels: SCORES[0].take(labels),
+        lambda labels: SCORES.index_fill(1, labels, 1.0),
     ],
 )
 def test_a_bad_index_in_a_probe_is_caught_before_the_device_sees_it(look_up):
     with IndexGuard():
         look_up(torch.tensor([0, 2]))
         for label in (-100, 3):
-            with pytest.raises(IndexError, match="an index of aten"):
+            with pytest.raises(IndexError, match="an index or target of aten"):
                 look_up(torch.tensor([0, label]))

@@ -38,9 +38,10 @@ def classification():
 
 
 def reported_hazards_are_refused():
-    trainer = build(CLASSIFY.model("bert", 0.1), extended(gradient_checkpointing=True), CLASSIFY.rows(4))
-    with pytest.raises(anychip.AnychipError, match="activation checkpointing with dropout"):
-        trainer.train()
+    for model in (CLASSIFY.model("bert", 0.1), CLASSIFY.model("llama", attention_dropout=0.1)):
+        trainer = build(model, extended(gradient_checkpointing=True), CLASSIFY.rows(4))
+        with pytest.raises(anychip.AnychipError, match="activation checkpointing with dropout"):
+            trainer.train()
     with pytest.raises(Skip, match="it refuses this"):
         numerics.recomputation(CheckJob("neuron", "", Path()))
 

@@ -110,6 +110,51 @@ def lora_resumes_with_dropout(backend, precision, **layout):
     torch.testing.assert_close(run(), run(f"{folder}/checkpoint-1"), rtol=0, atol=0)
 
 
+def offloading_changes_only_where_the_state_is(backend, weights, **layout):
+    class OnDevice(transformers.TrainerCallback):
+        """Notes the most weights whose state is on the device, while a run is loaded and while it is updated."""
+
+        most = 0
+
+        def note(self, optimizer, *_):
+            moments = [each["exp_avg"] for each in optimizer.state.values() if "exp_avg" in each]
+            self.most = max(self.most, sum(moment.device.type == UNKNOWN for moment in moments))
+
+        def on_step_begin(self, *_, optimizer, **__):
+            self.note(optimizer)
+
+    def run(offload, resume=None):
+        def noting(method):
+            return lambda optimizer, *args: (method(optimizer, *args), on_device.note(optimizer))[0]
+
+        saving = {"save_strategy": "no" if resume else "steps", "save_steps": 1, "output_dir": f"{folder}-{offload}"}
+        args = extended(offload=offload, master_weights=True, max_steps=3, verify=False, **ADAMW, **saving, **layout)
+        on_device, adamw = OnDevice(), torch.optim.AdamW
+        trainer = build(language_model().to(TYPES[weights]), args, ROWS, callbacks=[on_device])
+        with (
+            mock.patch("anychip.layout.offloaded_state._BUCKET_BYTES", 1),
+            mock.patch.object(adamw, "step", noting(adamw.step)),
+            mock.patch.object(adamw, "load_state_dict", noting(adamw.load_state_dict)),
+        ):
+            trainer.train(resume)
+        assert (on_device.most == 1) == bool(offload), on_device.most
+        return flat(trainer.model)
+
+    folder = "-".join([backend, weights, *layout])
+    kept = run(False)
+    assert torch.equal(run("optimizer"), kept)
+    assert torch.equal(run("optimizer", f"{folder}-optimizer/checkpoint-1"), kept)
+
+
+def offloading_refuses_an_unknown_optimizer(backend):
+    class Own(torch.optim.SGD):
+        pass
+
+    model = language_model()
+    with pytest.raises(anychip.AnychipError, match="Own is not one of torch's"):
+        anychip.Runtime(offload="optimizer").prepare(model, Own(model.parameters()))
+
+
 def own_loop(backend):
     runtime, model = anychip.Runtime(verify=False), language_model()
     model, optimizer = runtime.prepare(model, torch.optim.SGD(model.parameters(), oracle.LEARNING_RATE))
@@ -173,6 +218,8 @@ def on_one_rank():
     yield UNKNOWN, features_are_found_by_trying_them, {}
     yield "cuda", a_loss_that_reads_the_count_gets_it_without_a_wait, {}
     yield "cuda", own_loop, {}
+    yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16"}
+    yield UNKNOWN, offloading_refuses_an_unknown_optimizer, {}
     for backend, precision in product(BACKENDS, TYPES):
         yield backend, training_and_evaluation, {"precision": precision}
     for backend, precision in {UNKNOWN: "fp32", "cuda": "bf16", "mps": "fp16", "neuron": "bf16"}.items():
@@ -188,6 +235,8 @@ def on_two_ranks():
     yield "cuda", training_and_evaluation, {"precision": "bf16", **ddp}
     yield "cuda", training_and_evaluation, {"precision": "bf16", "tensor_parallel_size": 2}
     yield "cuda", lora_resumes_with_dropout, {"precision": "fp16", "zero_1": True, **ddp}
+    yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16", "zero_1": True, **ddp}
+    yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "fp32", "tensor_parallel_size": 2}
     yield "neuron", training_and_evaluation, {"precision": "fp32", **ddp}
 
 

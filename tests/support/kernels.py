@@ -27,6 +27,7 @@ class Options:
     attention_gain: float = 1.0
     rate_gain: float = 1.0
     forgets_momentum: bool = False
+    calls_torch: bool = False
 
 
 class Attention(AttentionKernel):
@@ -37,6 +38,8 @@ class Attention(AttentionKernel):
         if call.dropout_p:
             return None
         calls["attention", call.query.dtype] += 1
+        if self.options.calls_torch:
+            return nn.functional.scaled_dot_product_attention(**vars(call))
         key, value = (
             each.repeat_interleave(call.query.shape[1] // each.shape[1], 1) for each in (call.key, call.value)
         )

@@ -38,6 +38,31 @@ def by_accumulation(base, model, args, examples):
     return build(model, args, examples, ByAccumulation)
 
 
+def by_the_batch_size(base, model, args, examples):
+    class ByTheBatchSize(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return _summed(model(**inputs), inputs["labels"]) / 10 / self.args.per_device_train_batch_size
+
+    return build(model, args, examples, ByTheBatchSize)
+
+
+def by_the_ranks(base, model, args, examples):
+    class ByTheRanks(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return _summed(model(**inputs), inputs["labels"]) / num_items_in_batch * self.accelerator.num_processes
+
+    return build(model, args, examples, ByTheRanks)
+
+
+def by_the_gathered_count(base, model, args, examples):
+    class ByTheGatheredCount(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            counts = self.accelerator.gather(inputs["labels"][:, 1:].ne(-100).sum()[None])
+            return _summed(model(**inputs), inputs["labels"]) / counts.float().mean()
+
+    return build(model, args, examples, ByTheGatheredCount)
+
+
 def with_a_placeholder(base, model, args, examples):
     """As earlier releases of TRL turn the stock division off."""
 
@@ -88,6 +113,7 @@ SELF_SCALED = {
         declared,
         by_the_count,
         by_accumulation,
+        by_the_batch_size,
         with_a_placeholder,
         without_dividing,
         from_zero,

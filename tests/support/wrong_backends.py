@@ -117,6 +117,16 @@ class KeepsUpdatesToItself(PartitionedOptimizer):
         super().__init__(SkipsBroadcasting(context.groups.data))
 
 
+class NamesWrongHolders(PartitionedOptimizer):
+    """It trains correctly, but a checkpoint looks for each weight's state on the wrong rank."""
+
+    def __init__(self, context):
+        super().__init__(context.groups.data)
+
+    def holder(self, parameter):
+        return 0
+
+
 def collectives(kind):
     return CollectivesOffer(name="gloo", create=lambda c: kind(portable.collectives_offer("gloo").create(c)))
 
@@ -197,6 +207,7 @@ WRONG = {
     "idle-all-reduce": ("collectives", "all_reduce('sum') on the device", Right, collectives(SkipsReducing)),
     "idle-wrapper": ("data-parallel", "from that of one process", Right, collectives(WrapsInVain)),
     "zero-keeps": ("zero-1", "from that of one", Right, SOUND, Zero1Offer(name="z", create=KeepsUpdatesToItself)),
+    "zero-unsaved": ("zero-1", "the resumed model", Right, SOUND, Zero1Offer(name="z", create=NamesWrongHolders)),
     "zero-whole": ("zero-1", "holds 100%", Right, SOUND, Zero1Offer(name="z", create=lambda _: Zero1())),
     "tensor-whole": ("tensor-parallel", "holds 100%", Right, SOUND, sharding("tensor")),
     "full-whole": ("fully-shard", "holds 100%", Right, SOUND, sharding("full")),

@@ -1,12 +1,15 @@
 """What a subclass or a script relies on under the stock Trainer holds here too."""
 
 import logging
+import random
 from collections import deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader
 from transformers.optimization import Adafactor, AdafactorSchedule
 
 import anychip
@@ -16,7 +19,7 @@ from support import oracle
 from support.faults import At, fits
 from support.self_scaled import SELF_SCALED, by_accumulation
 from support.tasks import CAUSAL, CLASSIFY, collate
-from support.trainers import build, extended, logged, plain
+from support.trainers import ADAMW, build, extended, logged, plain
 
 BOTH = (transformers.Trainer, anychip.Trainer)
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
@@ -77,6 +80,85 @@ class WritesAround(anychip.Trainer):
         (folder / "projector/before.txt").write_text(str(id(self)))
         super()._save_checkpoint(model, trial)
         (folder / "after.txt").write_text(str(id(self)))
+
+
+def test_a_subclass_may_write_its_checkpoints_with_the_stock_parts():
+    class OwnCheckpoints(anychip.Trainer):
+        def _save_checkpoint(self, model, trial):
+            folder = f"out/checkpoint-{self.state.global_step}"
+            self.save_model(folder)
+            for save in (self._save_optimizer_and_scheduler, self._save_scaler, self._save_rng_state):
+                save(folder)
+            self.state.save_to_json(f"{folder}/trainer_state.json")
+
+    def trainer():
+        args = extended(**SAVING, **ADAMW, fp16=True)
+        return build(CLASSIFY.model("bert", 0.1), args, CLASSIFY.rows(16), OwnCheckpoints)
+
+    whole, resumed, warm = trainer(), trainer(), trainer()
+    whole.train()
+    assert Path("out/checkpoint-2/scaler.pt").exists()
+    resumed.train("out/checkpoint-2")
+    oracle.assert_same_weights(resumed.model, whole.model, 0)
+    warm.create_optimizer_and_scheduler(4)
+    warm._load_optimizer_and_scheduler("out/checkpoint-2")
+    assert len(warm.optimizer.state) == len(whole.optimizer.state) > 0
+
+
+def test_a_callback_may_replace_the_optimizer():
+    def replace(trainer):
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.01, momentum=0.5)
+        trainer.lr_scheduler = transformers.get_constant_schedule(trainer.optimizer)
+
+    class Replacing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                replace(trainers[-1])
+
+    trainers = []
+    for base in BOTH:
+        args = plain(**SAVING, output_dir=base.__module__)
+        trainers.append(build(CLASSIFY.model("bert"), args, CLASSIFY.rows(16), base, callbacks=[Replacing]))
+        trainers[-1].train()
+    oracle.assert_same_weights(trainers[1].model, trainers[0].model, 1e-6)
+    saved = torch.load(f"{args.output_dir}/checkpoint-2/optimizer.pt", weights_only=True)
+    assert (saved["param_groups"][0]["momentum"], bool(saved["state"])) == (0.5, True)
+
+
+def test_a_loaders_own_loop_is_kept():
+    class Masking(DataLoader):
+        def __iter__(self):
+            for batch in super().__iter__():
+                yield {**batch, "input_ids": batch["input_ids"].index_fill(1, torch.tensor(1), 2)}
+
+    models = []
+    for base in BOTH:
+        trainer = build(CLASSIFY.model("bert"), plain(), CLASSIFY.rows(8), base)
+        trainer.get_train_dataloader = lambda: Masking(CLASSIFY.rows(8), 4, collate_fn=collate)
+        trainer.train()
+        models.append(trainer.model)
+    oracle.assert_same_weights(*models, 1e-6)
+
+
+def test_probes_leave_a_subclasss_generators_and_buffers_as_they_were():
+    def draws(trainer):
+        drawn = torch.rand((), generator=trainer.of_torch).item(), trainer.of_numpy.random(), trainer.own.random()
+        return *drawn, trainer.counter.num_batches_tracked.add_(1).item()
+
+    class Drawing:
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            draws(self)
+            return model(**inputs).loss
+
+    after = []
+    for base in BOTH:
+        subclass = type("Drawing", (Drawing, base), {})
+        trainer = build(CLASSIFY.model("bert"), plain(gradient_accumulation_steps=2), CLASSIFY.rows(8), subclass)
+        trainer.of_torch, trainer.of_numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
+        trainer.own, trainer.counter = random.Random(0), torch.nn.BatchNorm1d(1)
+        trainer.train()
+        after.append(draws(trainer))
+    assert after[0] == after[1]
 
 
 def test_a_subclasss_files_stay_in_its_own_runs_checkpoint():

@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import anychip
+from anychip.trainer.joining import OutputJoiner
 from support import oracle
 from support.tasks import CLASSIFY, COMPLETE, TAG, Stream, collate
 from support.trainers import build, extended, plain
@@ -23,6 +24,19 @@ def test_predict_gives_every_row_in_order(settings, kind):
     np.testing.assert_allclose(output.predictions, logits_of(trainer.model, ROWS), atol=1e-5)
     assert output.label_ids.tolist() == [row["labels"] for row in ROWS]
     assert output.metrics["test_loss"] == pytest.approx(oracle.evaluate(trainer.model, ROWS), abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", [torch.tensor, np.array])
+def test_outputs_are_padded_in_every_dimension_that_differs(kind):
+    parts = [{"predictions": kind([[[1]]])}, {"predictions": kind([[[2, 3], [4, 5]]])}]
+    joined = OutputJoiner(gathers_objects=False).join(parts, [1, 1])["predictions"]
+    assert joined.tolist() == [[[1, -100], [-100, -100]], [[2, 3], [4, 5]]]
+
+
+def test_an_output_that_cannot_be_joined_is_named():
+    trainer = build(CLASSIFY.model("bert"), plain(), preprocess_logits_for_metrics=lambda logits, _: (logits, "text"))
+    with pytest.raises(anychip.AnychipError, match="predictions hold a str"):
+        trainer.predict(ROWS)
 
 
 def test_predict_without_labels():

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 from anychip.arguments.choices import refuse
 from anychip.arguments.foreign_sharding import NO_OFFLOAD
 from anychip.conversion import INTEGER, MAPPING, SIZE, SWITCH, guess_types
-from anychip.errors import SettingError, describe
+from anychip.errors import SettingError, describe, warn
 
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-# Stage 2 has no equivalent; full sharding saves at least as much.
-_STAGES = {0: {}, 1: {"zero_1": True}, 2: {"fully_shard": True}, 3: {"fully_shard": True}}
+# Stage 2 keeps full weights on each rank, and scripts rely on that.
+_STAGES = {0: {}, 1: {"zero_1": True}, 2: {"zero_1": True}, 3: {"fully_shard": True}}
 _HALF_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
+_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear"}
 _REPEATS_ARGUMENTS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -25,8 +26,18 @@ _REPEATS_ARGUMENTS = (
     "optimizer",
     "scheduler",
 )
-_HYBRID_SIZES = ("mics_shard_size", "zero_hpz_partition_size")
-_ONLY_REPORTS = ("steps_per_print", "wall_clock_breakdown", "dump_state", "zero_allow_untested_optimizer")
+#: These change only what DeepSpeed itself prints, permits, or does in calls that a Trainer never makes.
+_WITHOUT_EFFECT = (
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "memory_breakdown",
+    "dump_state",
+    "zero_allow_untested_optimizer",
+    "zero_force_ds_cpu_optimizer",
+    "activation_checkpointing",
+    "prescale_gradients",
+)
+_MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor", "comms_logger", "flops_profiler")
 
 
 def read_config(setting: Mapping[str, object] | str | os.PathLike[str]) -> dict[str, object]:
@@ -58,9 +69,26 @@ def deepspeed_values(config: Mapping[str, object]) -> dict[str, object]:
             values["tensor_parallel_size"] = SIZE.require(size, "DeepSpeed's tensor parallel size")
         elif key in _REPEATS_ARGUMENTS:
             values.setdefault("deepspeed_repeats", {}).update(_fixed_values(key, section))
-        elif key not in _ONLY_REPORTS and not (isinstance(section, Mapping) and section.get("enabled") is False):
-            raise refuse(f"DeepSpeed's {key!r}", "Remove it: only the ZeRO stage and the precision carry over.")
+        elif key not in _WITHOUT_EFFECT:
+            values.update(_feature_values(key, section))
+    # As in the stock Trainer, the file's kind of schedule wins over the arguments'.
+    repeats = values.get("deepspeed_repeats", {})
+    if str(repeats.get("scheduler.type")) in _SCHEDULES:
+        values["schedule"] = _SCHEDULES[repeats.pop("scheduler.type")]
     return values
+
+
+def _feature_values(key: str, section: object) -> dict[str, object]:
+    settings = section if isinstance(section, Mapping) else {}
+    if settings.get("enabled") is False or settings.get("disable") is True:
+        return {}
+    if key == "compile" and "backend" in settings:
+        return {"compile": {"backend": settings["backend"], "mode": None}}
+    if key not in _MONITORS:
+        raise refuse(f"DeepSpeed's {key!r}", "Remove it: only the ZeRO settings and the precision carry over.")
+    if settings.get("enabled"):
+        warn(f"DeepSpeed's {key!r} writes nothing under anychip. For logs, set report_to in the training arguments.")
+    return {}
 
 
 def _precision_values(key: str, section: Mapping[str, object]) -> dict[str, str]:
@@ -69,16 +97,27 @@ def _precision_values(key: str, section: Mapping[str, object]) -> dict[str, str]
     return {"precision": _HALF_PRECISIONS[key]} if SWITCH.read(section.get("enabled")) else {}
 
 
-def _zero_values(section: Mapping[str, object]) -> Mapping[str, bool]:
-    for key, value in section.items():
-        if "offload" in key and (value.get("device", "none") != "none" if isinstance(value, Mapping) else value):
-            raise refuse(f"DeepSpeed's {key}", NO_OFFLOAD)
-        hybrid = key in _HYBRID_SIZES and INTEGER.require(value, f"DeepSpeed's {key}") > 1
-        if hybrid or (key.startswith("zero_quantized") and value):
-            raise refuse(f"DeepSpeed's {key}", "Remove it: weights are sharded over all ranks, and not quantized.")
+def _zero_values(section: Mapping[str, object]) -> dict[str, object]:
     if (stage := INTEGER.read(section.get("stage", 0))) not in _STAGES:
         raise SettingError(f"DeepSpeed's ZeRO stage is {section['stage']!r}. Give 0, 1, 2 or 3.")
-    return _STAGES[stage]
+    values: dict[str, object] = dict(_STAGES[stage])
+    for key, value in section.items():
+        if "offload" in key and (place := _offloads_to(value)):
+            if place == "cpu" and key in ("offload_optimizer", "cpu_offload"):
+                values["offload"] = "optimizer"
+            elif stage == 3 or "param" not in key:  # DeepSpeed offloads parameters only at stage 3.
+                raise refuse(f"DeepSpeed's {key} to {place!r}", NO_OFFLOAD)
+        if key.startswith("zero_quantized") and value:
+            raise refuse(f"DeepSpeed's {key}", "Remove it: weights and gradients travel unquantized.")
+        if key == "mics_shard_size" and INTEGER.require(value, f"DeepSpeed's {key}") > 0 and stage == 3:
+            values["shard_group_size"] = INTEGER.read(value)
+    return values
+
+
+def _offloads_to(setting: object) -> object:
+    """The device in an offload section. Older files have a switch in its place."""
+    device = setting.get("device", "none") if isinstance(setting, Mapping) else "cpu" if setting else "none"
+    return None if device == "none" else device
 
 
 def _fixed_values(path: str, section: object) -> dict[str, object]:
@@ -100,7 +139,8 @@ def check_agreement(repeats: Mapping[str, object], args: "TrainingArguments", st
         "optimizer.params.betas": [args.adam_beta1, args.adam_beta2],
         "optimizer.params.eps": args.adam_epsilon,
         "optimizer.params.weight_decay": args.weight_decay,
-        "scheduler.type": {"linear": "WarmupDecayLR", "constant_with_warmup": "WarmupLR"}.get(schedule, schedule),
+        "scheduler.type": schedule,
+        "scheduler.params.warmup_type": "linear",
         "scheduler.params.warmup_min_lr": 0,
         "scheduler.params.warmup_max_lr": args.learning_rate,
         "scheduler.params.warmup_num_steps": args.warmup_steps,

@@ -6,8 +6,7 @@ from anychip.arguments.choices import refuse
 from anychip.conversion import INTEGER, SWITCH
 from anychip.errors import SettingError
 
-NO_OFFLOAD = "It cannot offload to the host. Turn offload off; fully_shard=True saves the most device memory."
-_NO_HYBRID = "It shards over all data-parallel processes or none. Use fully_shard=True, or plain data parallel."
+NO_OFFLOAD = "Turn it off: only the optimizer's state can be kept in host memory, with offload='optimizer'."
 # accelerate numbers them too.
 _STRATEGIES = {
     "1": "full_shard",
@@ -36,8 +35,6 @@ def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, o
     offloads = [name for name, value in config.items() if "offload" in name and SWITCH.read(value)]
     if "offload" in options or offloads:
         raise refuse(f"FSDP's {(offloads or ['offload'])[0]}", NO_OFFLOAD)
-    if any(option.startswith("hybrid_shard") for option in options):
-        raise refuse("FSDP's hybrid_shard", _NO_HYBRID)
     if SWITCH.read(config.get("xla")):
         raise refuse("fsdp_config['xla']", "Remove it: the backend decides how to shard.")
     if config.get("ignored_modules"):
@@ -45,6 +42,8 @@ def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, o
     values: dict[str, object] = {"fully_shard": "no_shard" not in options, "implies_master_weights": True}
     if SWITCH.read(config.get("activation_checkpointing")):
         values["activation_checkpointing"] = True
+    if any(option.startswith("hybrid_shard") for option in options):
+        values["shards_within_hosts"] = True
     return values
 
 
@@ -68,11 +67,11 @@ def parallelism_values(config: Mapping[str, object]) -> dict[str, object]:
                 "Set it to 1, and use tp_size or dp_shard_size.",
             )
     replicas, shards, tensor = (sizes.get(f"{name}_size", 1) for name in ("dp_replicate", "dp_shard", "tp"))
-    if replicas > 1 and shards > 1:
-        raise refuse("parallelism_config's dp_replicate_size with dp_shard_size (hybrid sharding)", _NO_HYBRID)
     values: dict[str, object] = {"tensor_parallel_size": tensor} if tensor > 1 else {}
     if shards > 1:
         values["fully_shard"] = True
+    if shards > 1 and replicas > 1:
+        values["shard_group_size"] = shards
     if replicas * shards > 1:
         values["data_parallel_size"] = replicas * shards
     return values

@@ -18,6 +18,7 @@ _Names = Annotated[
     BeforeValidator(lambda names: names.split(",") if isinstance(names, str) else names),
     AfterValidator(lambda names: names or False),
 ]
+_Off = Annotated[Literal[False], BeforeValidator(SWITCH.read)]
 _NAME = Converter[str]("a name", Annotated[_Text, StringConstraints(min_length=1)])
 _AUTO_OR_SWITCH = Converter[object]("'auto', true or false", Switch, Annotated[Literal["auto"], AS_WORD])
 
@@ -34,6 +35,8 @@ KEYWORDS: dict[str, Converter[object]] = {
     "backend_options": MAPPING,
     "plugin_options": MAPPING,
     "master_weights": _AUTO_OR_SWITCH,
+    "shard_group_size": SIZE,
+    "offload": Converter("'optimizer' or false", _Off, Annotated[Literal["optimizer"], AS_WORD]),
 }
 #: The keywords that `anychip run` was given. Like a `Runtime`'s, they win over a Trainer's arguments.
 FLAGS = Choices()

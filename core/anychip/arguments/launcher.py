@@ -46,6 +46,7 @@ def launcher_choices() -> Choices:
         values = parallelism_values(_with_prefix("PARALLELISM_CONFIG_"))
         # accelerate wants --use_fsdp with any parallelism configuration, which then has the last word.
         choices.pop("fully_shard", None)
+        choices.pop("shards_within_hosts", None)
         choose("PARALLELISM_CONFIG_*", **values)
     if is_on("ACCELERATE_USE_DEEPSPEED"):
         choose("ACCELERATE_USE_DEEPSPEED", **_deepspeed_values(_with_prefix("ACCELERATE_")))

@@ -78,7 +78,8 @@ def _meaning(vendor: ArgumentSpec, value: object) -> dict[str, object]:
             f"The plugin that reads the argument {vendor.name} takes it to mean {key}={meant[key]!r}, which this "
             f"anychip does not know and ignores.{suggestion(str(key), _MEANINGFUL)} Upgrade anychip or the plugin."
         )
-    return meant
+    source = f"The {{}} that a plugin makes of the argument {vendor.name}".format
+    return meant | {name: choice.value for name, choice in keyword_choices(meant, source).items()}
 
 
 def our_keyword(args: TrainingArguments, name: str) -> object:

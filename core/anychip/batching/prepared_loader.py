@@ -5,18 +5,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from anychip.batching.cursor import DataCursor, Position
 from anychip.batching.indexed import IndexedSteps
+from anychip.batching.own_loaders import has_distributed_sampler
 from anychip.batching.prebatched import PrebatchedSteps
 from anychip.batching.regrouped import RememberingCollator
 from anychip.batching.step_layout import StepLayout
-from anychip.batching.steps import Collate, Loader, MicroBatch, Step, StepSource, length, on_copies
+from anychip.batching.steps import Collate, MicroBatch, Step, StepSource, length, on_copies
 from anychip.batching.streamed import StreamedSteps, stream_loader
 from anychip.batching.tensors import Batch, map_tensors, tensors_in, to_device
 from anychip.contracts import Backend, Collectives, Groups
-from anychip.errors import DataError, warn
 from anychip.randomness import RngState
 
 T = TypeVar("T")
@@ -71,8 +71,10 @@ class PreparedLoader(DataLoader[Batch]):
         size_is_per_rank: bool = False,
         split_stream: bool | None = None,
         collate: Collate | None = None,
+        makes_own_batches: bool = False,
     ) -> None:
         self._loader = loader
+        self._makes_own_batches = makes_own_batches
         self._backend = backend
         self._groups = groups
         self._current = current
@@ -113,7 +115,9 @@ class PreparedLoader(DataLoader[Batch]):
 
     def _new_source(self, layout: StepLayout) -> StepSource:
         loader, group = self._loader, self._groups.data
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None or _is_distributed(loader, group.size):
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            return PrebatchedSteps(loader, layout, group)
+        if has_distributed_sampler(loader, group.size) or self._makes_own_batches:
             return PrebatchedSteps(loader, layout, group)
         collate = RememberingCollator(self._collate or loader.collate_fn)
         pin = loader.pin_memory and self._backend.capabilities.pinned_memory
@@ -193,18 +197,3 @@ class PreparedLoader(DataLoader[Batch]):
         )
         vars(self._current).update(vars(current))
         return batch
-
-
-def _is_distributed(loader: Loader, ranks: int) -> bool:
-    """Whether the loader already gives each rank its own examples."""
-    sampler = loader.sampler
-    if not isinstance(sampler, DistributedSampler):
-        return False
-    if sampler.num_replicas != ranks:
-        raise DataError(
-            f"The DistributedSampler deals examples to {sampler.num_replicas} ranks, but {ranks} see different "
-            "examples. Remove it: anychip divides the examples itself."
-        )
-    if repeated := max(0, sampler.total_size - len(loader.dataset)):  # type: ignore[arg-type]
-        warn(f"The DistributedSampler repeats {repeated} examples. Remove it, and anychip uses each example once.")
-    return True

@@ -11,7 +11,7 @@ from anychip.checkpoints import folders, history
 from anychip.checkpoints.manifest import MANIFEST, TRAINER_STATE
 from anychip.checkpoints.reader import VerifiedCheckpoint, open_checkpoint, open_newest
 from anychip.checkpoints.training_state import TrainingState
-from anychip.checkpoints.weights import save_weights
+from anychip.checkpoints.weights import save_weights, unsaved_base_weights
 from anychip.checkpoints.writer import CheckpointWriter
 from anychip.errors import CheckpointError
 from anychip.layout.mesh import Mesh
@@ -45,7 +45,7 @@ class LoopCheckpoints:
             self._refuse_to_replace(folder, numbered=step is not None)
 
         def write_model(staging: Path) -> None:
-            weights = placed.full_state_dict(keep=writer.commits)
+            weights = placed.full_state_dict(keep=writer.commits, without=unsaved_base_weights(placed.model))
             if writer.commits:
                 save_weights(placed.model, weights, staging)
 

@@ -9,6 +9,7 @@ from anychip.batching.tensors import map_tensors, to_host
 from anychip.checkpoints.files import Contents
 from anychip.errors import CheckpointError
 from anychip.layout.master_weights import MASTER
+from anychip.layout.offloaded_state import is_per_element
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_optimizer import PlacedOptimizer, scatter_state
 
@@ -52,10 +53,15 @@ class OptimizerState:
         return self._with_names(saved, states)
 
     def _gather(self, saved: Contents, index: int) -> Contents:
-        sharding = self._placed.sharding_of(self._parameters[index])
+        parameter = self._parameters[index]
+        sharding = self._placed.sharding_of(parameter)
+
+        def full(value: torch.Tensor) -> torch.Tensor:
+            travels = self._placed.offloaded and self._mesh.shards_models  # Shards meet over the device's links.
+            return sharding.gather(self._names[index], value.to(parameter.device) if travels else value)
+
         return {
-            key: sharding.gather(self._names[index], value) if _is_per_element(value) else value
-            for key, value in saved["state"].get(index, {}).items()
+            key: full(value) if is_per_element(value) else value for key, value in saved["state"].get(index, {}).items()
         }
 
     def _with_names(self, saved: Contents, states: dict[int, Contents]) -> Contents:
@@ -88,6 +94,7 @@ class OptimizerState:
             elif self._holders[index] in (None, self._mesh.data.rank):
                 own = map_tensors(torch.clone, saved["state"].get(places[name][1], {}))
                 states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
+                states[index] = to_host(states[index]) if self._placed.offloaded else states[index]
         states = {index: state for index, state in states.items() if state}
         masters = self._placed.masters
         masters.continue_from(saved["state"])
@@ -106,12 +113,24 @@ class OptimizerState:
             current["param_groups"][position] = {**group, **{k: v for k, v in settings.items() if k not in _LOCAL_KEYS}}
         shared = map_tensors(torch.clone, _shared_state(saved if only is None else current))
         others = {key: value for key, value in saved.items() if key not in _OUR_KEYS}
-        self._optimizer.load_state_dict(
-            {**others, "state": {**states, **shared}, "param_groups": current["param_groups"]}
-        )
-        for index in states.keys() - narrowed if saved.get("weight_dtypes") == self._dtypes else ():
-            _undo_rounding(self._optimizer.state[self._parameters[index]], states[index])
+        unrounded = states.keys() - narrowed if saved.get("weight_dtypes") == self._dtypes else set()
+        self._install({**others, "state": shared, "param_groups": current["param_groups"]}, states, unrounded)
         return origins
+
+    def _install(self, rest: Contents, states: dict[int, Contents], unrounded: set[int]) -> None:
+        """torch moves all that it loads to the device, so offloaded state is loaded one parameter's at a time."""
+        optimizer, offloaded, loaded = self._optimizer, self._placed.offloaded, {}
+        for part in [{index: state} for index, state in states.items()] if offloaded and states else [states]:
+            optimizer.load_state_dict({**rest, "state": {**part, **rest["state"]}})
+            for index in part:
+                parameter = self._parameters[index]
+                if index in unrounded:
+                    _undo_rounding(optimizer.state[parameter], part[index])
+                if offloaded:
+                    offloaded.to_host(parameter)
+                    loaded[parameter] = optimizer.state[parameter]
+        if offloaded:
+            optimizer.state.update(loaded)
 
     def not_yet_added(self, saved: Contents) -> set[str]:
         """The model's parameters that the saved run added to its optimizer on the way, and this one lacks."""
@@ -138,7 +157,7 @@ def _shared_state(saved: Contents) -> Contents:
 def _undo_rounding(loaded: Contents, saved: Contents) -> None:
     """Restore fp32 state for half-precision weights, which torch has cast to the weights' type."""
     for key, value in saved.items():
-        if _is_per_element(value) and isinstance(loaded.get(key), torch.Tensor) and loaded[key].dtype != value.dtype:
+        if is_per_element(value) and isinstance(loaded.get(key), torch.Tensor) and loaded[key].dtype != value.dtype:
             loaded[key] = value.to(loaded[key].device)
 
 
@@ -156,7 +175,3 @@ def _require_same_parameters(theirs: set[str], ours: set[str]) -> None:
             f"The checkpoint's optimizer trains {len(theirs)} parameters and this one {len(ours)}, and they differ, "
             f"such as {min(theirs ^ ours)!r}. Train the same ones, or load only the weights with from_pretrained."
         )
-
-
-def _is_per_element(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.ndim > 0

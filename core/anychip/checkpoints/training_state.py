@@ -69,6 +69,7 @@ class TrainingState:
             loss_scale.load_state_dict(files.load(folder / files.LOSS_SCALE))
         if (folder / _PRECISION).exists() and (saved := files.load(folder / _PRECISION))["name"] == precision.name:
             precision.implementation.load_state_dict(saved["state"])
+            precision.remember_state()
         # A rank that the saved run did not have takes rank 0's generators.
         paths = (folder / name for name in (_rng_file(world.rank, world.size), _rng_file(0, 1), _rng_file(0, 2)))
         return next((files.load(path) for path in paths if path.exists()), None)

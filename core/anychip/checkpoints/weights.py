@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import safetensors.torch
@@ -41,6 +41,20 @@ def untied(state: StateDict) -> StateDict:
     return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
 
+def unsaved_base_weights(model: nn.Module) -> set[str]:
+    """The frozen matrices that saving a LoRA model does not read. PEFT may save biases and resized embeddings."""
+    configs = getattr(model, "peft_config", {})
+    saves_adapters = hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+    if not (saves_adapters and configs and all(config.peft_type == "LORA" for config in configs.values())):
+        return set()
+    read = {weight for weight in model.parameters() if weight.requires_grad or weight.ndim < 2}
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):  # The model may have none.
+            read.update(getattr(model, getter)().parameters())
+    named = model.named_parameters(remove_duplicate=False)
+    return {name for name, weight in named if weight not in read and configs.keys().isdisjoint(name.split("."))}
+
+
 def trained_beside_adapters(placed: PlacedModel, keep: bool) -> StateDict:
     """Gather the trained weights that PEFT does not save, such as unfrozen norms. All ranks call this."""
     if not getattr(placed.model, "peft_config", None):
@@ -48,7 +62,7 @@ def trained_beside_adapters(placed: PlacedModel, keep: bool) -> StateDict:
     adapters = _adapters_that_peft_saves(placed.model)
     trained = [name for name, weight in placed.model.named_parameters() if weight.requires_grad]
     names = [name for name in trained if adapters.isdisjoint(name.split("."))]
-    state = placed.full_state_dict(keep) if names else {}
+    state = placed.full_state_dict(keep, without=placed.model.state_dict().keys() - names) if names else {}
     return {name: state[name] for name in names if name in state}
 
 

@@ -114,10 +114,18 @@ class Probe:
         """A sketch of the batch's gradients in training, and its loss in evaluation."""
         return self.run(self._gradients_or_loss, batch, around)
 
+    def loss(self, batch: Batch, around: ContextFactory = nullcontext) -> torch.Tensor:
+        """This rank's loss alone. A sharded model's gradients would mix in the other ranks'."""
+        value = self.run(torch.no_grad()(self._loss), batch, around).cpu().double()
+        self.placed.sharding.release(self.placed.model)
+        return value
+
+    def _loss(self, batch: Batch) -> torch.Tensor:
+        return self.objective.loss(self.model, batch, HOST) if self.on_host else self.objective.step_loss(batch)
+
     def _gradients_or_loss(self, batch: Batch) -> torch.Tensor:
-        objective, local = self.objective, self.placed.sharding.local
-        loss = objective.loss(self.model, batch, HOST) if self.on_host else objective.step_loss(batch)
-        if not objective.training:
+        loss, local = self._loss(batch), self.placed.sharding.local
+        if not self.objective.training:
             return loss.cpu().double()
         loss.backward()
         if not self.on_host:

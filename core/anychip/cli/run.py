@@ -31,6 +31,8 @@ Run a training script, unchanged, with its Trainers on anychip. The options win 
   --master-weights [auto]      Update half-precision weights through fp32 copies
   --zero-1                     Shard the optimizer's state over the ranks
   --fully-shard                Shard weights, gradients and optimizer state over the ranks
+  --shard-group-size N         Shard fully within groups of this many ranks
+  --offload optimizer          Keep the optimizer's state in host memory
   --tensor-parallel-size N     Shard each layer over this many ranks
   --tensor-parallel-plan JSON  Which layers to shard
   --verify [auto|true|false]   Check the device against the CPU before training

@@ -60,7 +60,9 @@ class Takeover:
         @wraps(stock.__init__)  # Scripts read the class's signature to see which keywords their release has.
         def new(cls: type, /, *_: object, **__: object) -> object:
             from anychip.trainer.adapting import adapt, serve_calls_by_name
+            from anychip.trainer.training_arguments import TrainingArguments
 
+            TrainingArguments._joins_ranks_at_once = True
             if module.__name__ == "transformers.trainer":
                 serve_calls_by_name()
                 self._built = True

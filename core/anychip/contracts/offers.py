@@ -43,6 +43,8 @@ class CollectivesOffer(Offer):
 class ModelParallelOffer(Offer):
     tensor_parallel: bool
     fully_shard: bool
+    #: Whether its full sharding honours `request.shard_group_size`.
+    shard_groups: bool = False
     #: Called once for each model.
     create: Callable[[ShardingContext], ModelParallel]
 

@@ -35,7 +35,11 @@ class Precision:
         """Bring scaling factors and the like up to date. Called after each optimizer step that was not skipped."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint must keep, as tensors and plain data. It must be the same on every rank."""
+        """What a checkpoint must keep, as tensors and plain data. It must be the same on every rank.
+
+        A skipped step is undone by loading what this returned after the step before. Keep state here and not in
+        buffers, which a checkpoint of adapters leaves out.
+        """
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -20,6 +20,10 @@ class Request:
     backend_options: Mapping[str, Any] = field(default_factory=dict)
     plugin_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     master_weights: bool | str = "auto"
+    #: How many neighbouring data-parallel ranks share one copy of a fully sharded model. `None` means all.
+    shard_group_size: int | None = None
+    #: What the core keeps in host memory: "optimizer" for the optimizer's state, or nothing.
+    offload: bool | str = False
     #: The torch device type that the arguments require, which selects the backend.
     device_type: str | None = None
     #: The process-group backend that the arguments name, such as "gloo".

@@ -79,9 +79,15 @@ def choose_model_parallel(context: Context) -> ModelParallelOffer:
     tensor_parallel = request.tensor_parallel_size > 1
     wanted = [f"tensor_parallel_size={request.tensor_parallel_size}"] * tensor_parallel
     wanted += ["fully_shard=True"] * request.fully_shard
+    in_groups = request.shard_group_size is not None
+    wanted += [f"shard_group_size={request.shard_group_size}"] * in_groups
     return _choose(
         _collect("anychip_model_parallel", ModelParallelOffer, context),
-        lambda offer: offer.tensor_parallel >= tensor_parallel and offer.fully_shard >= request.fully_shard,
+        lambda offer: (
+            offer.tensor_parallel >= tensor_parallel
+            and offer.fully_shard >= request.fully_shard
+            and offer.shard_groups >= in_groups
+        ),
         " with ".join(wanted),
         "Drop the setting",
         context,

@@ -74,7 +74,8 @@ class _Manager(pluggy.PluginManager):
             self.passed_over += [f"unknown hook {hook!r}.{suggestion(hook, known)}"] * (not options.get("optionalhook"))
             return None
         parameters = inspect.signature(getattr(plugin, name)).parameters.values()
-        required = {each.name for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL}
+        named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+        required = {each.name for each in named if each.default is each.empty}
         if unknown := sorted(required - {"self", *inspect.signature(known[hook]).parameters}):
             self.passed_over.append(f"unknown argument {unknown[0]!r} of the hook {hook!r}.")
             return None

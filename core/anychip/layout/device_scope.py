@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import wraps
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -42,7 +44,18 @@ def on_the_host() -> Iterator[None]:
 
 def attending_with(kernel: AttentionKernel) -> AbstractContextManager[None]:
     """A context in which the kernel gets the calls of torch's attention."""
-    attend = partial(_attend, kernel, functional.scaled_dot_product_attention)
+    stock, inside = functional.scaled_dot_product_attention, SimpleNamespace(kernel=False)
+
+    @wraps(stock)  # torch.compile asks for its name.
+    def attend(*values: Any, **keywords: Any) -> torch.Tensor:
+        if inside.kernel:  # It has called torch's attention itself.
+            return stock(*values, **keywords)
+        inside.kernel = True
+        try:
+            return _attend(kernel, stock, *values, **keywords)
+        finally:
+            inside.kernel = False
+
     return replaced(functional, scaled_dot_product_attention=attend)
 
 

@@ -13,7 +13,8 @@ _WEIGHTS: WeakKeyDictionary[nn.Module, dict[str, torch.Tensor]] = WeakKeyDiction
 
 def keep_host_weights(model: nn.Module) -> None:
     """Hold on to the weights of a model that is about to leave the host, so that a twin need not read them back."""
-    on_host = {name: weight.detach() for name, weight in model.named_parameters() if weight.device.type == "cpu"}
+    made = {name: weight for name, weight in model.named_parameters() if not nn.parameter.is_lazy(weight)}
+    on_host = {name: weight.detach() for name, weight in made.items() if weight.is_cpu}
     _WEIGHTS.setdefault(model, {}).update(on_host)
 
 

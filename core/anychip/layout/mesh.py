@@ -15,6 +15,7 @@ from anychip.portable.torch_collectives import SingleProcess
 class Mesh(Groups):
     processes: Processes
     fully_shard: bool
+    shard_group_size: int | None
     #: `None` where models, or optimizers, are not sharded.
     new_model_parallel: Callable[[], ModelParallel] | None
     new_zero_1: Callable[[], Zero1] | None
@@ -34,7 +35,9 @@ def build_mesh(context: Context, world: Collectives, choices: Choices) -> Mesh:
             outcome = "" if not wanted else f"; {effect}" if ranks > 1 else "; one data-parallel rank holds it all"
             context.plan.record(name, wanted, f"chosen by {choices[name].source}{outcome}")
 
-    record("fully_shard", f"weights, gradients and optimizer state are in {ranks} shards")
+    shards = request.shard_group_size or ranks
+    record("fully_shard", f"weights, gradients and optimizer state are in {shards} shards")
+    record("shard_group_size", f"each of {ranks // shards} groups holds a copy of the model")
     if choice := choices.get("tensor_parallel_size"):
         context.plan.record("tensor_parallel_size", choice.value, f"chosen by {choice.source}")
     record("zero_1", "fully_shard covers it" if request.fully_shard else f"optimizer state is in {ranks} shards")
@@ -44,6 +47,7 @@ def build_mesh(context: Context, world: Collectives, choices: Choices) -> Mesh:
         **vars(groups),
         processes=context.processes,
         fully_shard=request.fully_shard,
+        shard_group_size=request.shard_group_size,
         new_model_parallel=partial(discovery.choose_model_parallel(sharding).create, sharding)
         if shards_models
         else None,

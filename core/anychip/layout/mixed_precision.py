@@ -1,7 +1,7 @@
 """The run's precision, with its loss scale and a way to suspend it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from weakref import WeakSet
@@ -33,6 +33,7 @@ class MixedPrecision:
         self.loss_scale = LossScale() if implementation.needs_loss_scaling else None
         #: The models that the implementation has converted.
         self.converted: WeakSet[nn.Module] = WeakSet()
+        self._remembered: dict[str, object] = {}
 
     @property
     def scale(self) -> float:
@@ -42,6 +43,26 @@ class MixedPrecision:
     @property
     def converts_modules(self) -> bool:
         return getattr(self.implementation.convert, "__func__", None) is not Precision.convert
+
+    @property
+    def follows_steps(self) -> bool:
+        """Whether it has state or work of its own, for which the host must know if a step was skipped."""
+        after_step = getattr(self.implementation.after_step, "__func__", None)
+        return bool(self._remembered) or after_step is not Precision.after_step
+
+    def remember_state(self) -> None:
+        """Note the state that a skipped step goes back to."""
+        self._remembered = copy.deepcopy(self.implementation.state_dict())
+
+    def end_step(self, models: Iterable[nn.Module], *, was_skipped: bool) -> None:
+        if not was_skipped:
+            for model in models:
+                self.implementation.after_step(model)
+            self.remember_state()
+        elif self._remembered:
+            self.implementation.load_state_dict(copy.deepcopy(self._remembered))
+        if self.loss_scale:
+            self.loss_scale.update(not was_skipped)
 
     @contextmanager
     def restoring_state(self) -> Iterator[None]:

@@ -66,6 +66,13 @@ def why_not_zero_1(optimizer: Optimizer) -> str | None:
     return None if is_same else "its update of a weight depends on other weights"
 
 
+def why_not_in_buckets(optimizer: Optimizer) -> str | None:
+    """Why `step` cannot be called for some weights at a time while their state is moved, or `None` if it can."""
+    if not type(optimizer).__module__.startswith(("torch.optim.", "transformers.")):
+        return f"{type(optimizer).__name__} is not one of torch's or transformers' optimizers"
+    return why_no_master_weights(optimizer)
+
+
 def _is_known(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith(_KNOWN_PACKAGES)
 

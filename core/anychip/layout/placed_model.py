@@ -1,7 +1,7 @@
 """A model on the device and the mesh: how it is run, and how its shards become a full state dict."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -151,10 +151,10 @@ class PlacedModel:
         buffers = {name: getattr(*place) for name, place in running_buffers(self.model).items()}
         return {name: buffer for name, buffer in buffers.items() if holds_plain_numbers(buffer)}
 
-    def full_state_dict(self, keep: bool) -> StateDict:
+    def full_state_dict(self, keep: bool, without: Collection[str] = ()) -> StateDict:
         """The state of the unsharded model, on the host. All ranks call this, and those that `keep` get it."""
         self.sharding.release(self.model)
-        return host_state_dict(self.model, self.sharding.gather, keep)
+        return _host_state_dict(self.model, self.sharding.gather, keep, without)
 
     @contextmanager
     def accepting_full_weights(self) -> Iterator[None]:
@@ -179,11 +179,13 @@ def _true_flags(flags: StateDict) -> list[str]:
     return [name for name in flags if values[name]]
 
 
-def host_state_dict(
-    model: nn.Module, gather: Callable[[str, torch.Tensor], torch.Tensor] = lambda _, full: full, keep: bool = True
+def _host_state_dict(
+    model: nn.Module, gather: Callable[[str, torch.Tensor], torch.Tensor], keep: bool, without: Collection[str]
 ) -> StateDict:
     gathered: dict[int, torch.Tensor] = {}
     state = model.state_dict(keep_vars=True)
+    for name in without:
+        state.pop(name, None)
     for name, value in state.items():
         # Tied weights stay one tensor, which is how save_pretrained knows them.
         if id(value) not in gathered and isinstance(value, torch.Tensor):

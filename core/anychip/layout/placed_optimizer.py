@@ -17,6 +17,7 @@ from anychip.layout.masked_step import undone_unless
 from anychip.layout.master_weights import MasterWeights, choose_master_dtypes
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import HALF_PRECISION
+from anychip.layout.offloaded_state import OffloadedState, offload_state
 from anychip.layout.optimizer_kinds import has_usual_state, optimized_weights, why_not_zero_1
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placing import SUCCESSOR
@@ -47,6 +48,7 @@ class PlacedOptimizer:
     rounding: RoundingWatch
     spoilt: SpoiltWeights
     kernel: OptimizerKernel | None
+    offloaded: OffloadedState | None
     #: The weights that the optimizer has stepped on this rank, which may have left no state.
     stepped: set[torch.Tensor] = field(default_factory=set)
     #: What is left to do of loading a checkpoint.
@@ -62,11 +64,13 @@ class PlacedOptimizer:
         """Update the weights from their finished gradients. The device undoes that unless `only_if`. All ranks call."""
         optimizer = self.optimizer
         with self.rounding.around_update():
-            if only_if is None and self.kernel is None and not self.masters.covered():
+            if only_if is None and self.kernel is None and self.offloaded is None and not self.masters.covered():
                 self.zero_1.step(optimizer)
                 return
             # ZeRO-1 calls `step` with gradients only for this rank's weights, so only those are copied and masked.
             step = partial(self._step_own_weights, optimizer.step, only_if)
+            if self.offloaded:
+                step = partial(self.offloaded.step_in_buckets, step)
             with hooks_outside(optimizer), replaced(optimizer, step=step):
                 self.zero_1.step(optimizer)
 
@@ -153,8 +157,12 @@ def place_optimizer(
         rounding=RoundingWatch(masters, backend, mesh.world, plan, is_due),
         spoilt=SpoiltWeights(trained),
         kernel=kernels.optimizer(optimizer),
+        offloaded=offload_state(optimizer, masters.local, backend, choices),
     )
     zero_1.shard(optimizer, lambda weight: masters.local(weight, weight))
+    if result.offloaded:  # Some optimizers make their state when they are built.
+        for weight in weights:
+            result.offloaded.to_host(weight)
     # Kept on the optimizer, since its state stays sharded for as long as it lives. Its pickles leave this out.
     vars(optimizer)[_PLACED] = result
     return result

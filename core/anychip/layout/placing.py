@@ -1,7 +1,6 @@
 """Puts a model on the device and the mesh, in one fixed order."""
 
 import copy
-import hashlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,13 +10,12 @@ import torch
 from torch import nn
 
 from anychip.batching.tensors import warn_of_float64
-from anychip.contracts import Backend, Collectives, ModelParallel
+from anychip.contracts import Backend, ModelParallel
 from anychip.errors import SettingError
+from anychip.layout.equal_weights import start_from_equal_weights
 from anychip.layout.host_twin import is_probed_on_the_host, keep_host_weights
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import MixedPrecision
-from anychip.layout.together import require_agreement
-from anychip.portable.buckets import in_buckets
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +28,8 @@ SUCCESSOR = "_anychip_successor"
 class ShardingRecord:
     """Kept on a sharded model, since its sharding outlives the runtime."""
 
-    #: The tensor-parallel size, and whether it is fully sharded.
-    layout: tuple[int, bool]
+    #: The tensor-parallel size, whether it is fully sharded, and in groups of what size.
+    layout: tuple[int, bool, int | None]
     sharding: ModelParallel
 
 
@@ -47,7 +45,7 @@ def reference_model(model: nn.Module) -> nn.Module | None:
 
 def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecision, *, keep_reference: bool) -> None:
     """Give all ranks the same weights, convert the model for the precision, then move or shard it."""
-    layout, record = (mesh.tensor.size, mesh.fully_shard), sharding_record(model)
+    layout, record = (mesh.tensor.size, mesh.fully_shard, mesh.shard_group_size), sharding_record(model)
     converted_for, needed = vars(model).get(_CONVERTED_FOR), precision.name if precision.converts_modules else None
     if converted_for != needed and (converted_for or record):
         raise SettingError(
@@ -60,7 +58,7 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecis
         return
     before = dict(model.named_parameters())
     if mesh.world.size > 1:
-        _start_from_equal_weights(model, mesh.world)
+        start_from_equal_weights(model, mesh.world)
         backend.end_step()
     if mesh.shards_models:
         _refuse_prompt_learning(model)
@@ -105,24 +103,6 @@ def _cast_float64(model: nn.Module, backend: Backend) -> None:
         if tensor.dtype is torch.float64 and not backend.capabilities.float64:
             warn_of_float64(name, backend)
             tensor.data = tensor.data.float()
-
-
-def _start_from_equal_weights(model: nn.Module, world: Collectives) -> None:
-    """Broadcast rank 0's weights, since a new head is random and a script may seed each rank differently."""
-    weights = list(model.parameters())
-    shapes = repr([(tuple(weight.shape), weight.dtype, weight.requires_grad) for weight in weights])
-    digest = hashlib.sha256(shapes.encode()).hexdigest()[:8]
-    require_agreement(world, {"the model": f"{sum(w.numel() for w in weights):,} parameters (shapes {digest})"})
-    if to_dict := getattr(getattr(model, "config", None), "to_dict", None):
-        settings = to_dict().items()
-        require_agreement(world, {f"config.{k}": repr(v) for k, v in settings if "_name_or_path" not in f"{k}{v}"})
-    # Under `accelerate launch --use_fsdp`, only rank 0 loads the weights.
-    for weight in weights:
-        if weight.is_meta and world.rank > 0:
-            empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
-            torch.utils.swap_tensors(weight, empty)
-    with world.one_graph():
-        in_buckets([*weights, *model.buffers()], world.broadcast)
 
 
 def _refuse_prompt_learning(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+import xxhash
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.device_mesh import DeviceMesh
@@ -72,15 +73,19 @@ class FullShard:
 
     def finish_gradients(self, model: nn.Module) -> None:
         """Refuse a step in which the ranks ran different blocks, and drop the gradients that no rank computed."""
-        reports = self._group.all_gather_object((self._calls, self._used))
+        weights = dict(model.named_parameters())
+        # One reduction, whose size does not depend on the ranks, gives the greatest and the least digest too.
+        digest = xxhash.xxh32_intdigest(repr(self._calls).encode())
+        own = torch.tensor([digest, -digest, *(name in self._used for name in weights)], device="cpu")
+        greatest, negated_least, *used = self._group.all_reduce(own, "max").tolist()
         self._calls, self._used = [], set()
-        if any(calls != reports[0][0] for calls, _ in reports):
+        if greatest != -negated_least:
             raise SettingError(
                 "The ranks ran different blocks of the model, as layer drop or a head for each task does, and "
                 "fully_shard needs them to run the same. No weight has changed in this step. Use zero_1=True."
             )
-        for name, weight in model.named_parameters():
-            if not any(name in used for _, used in reports):
+        for weight, is_used in zip(weights.values(), used, strict=True):
+            if not is_used:
                 weight.grad = None
 
 

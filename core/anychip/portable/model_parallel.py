@@ -16,9 +16,9 @@ from anychip.portable.tensor_parallel import TensorParallel
 
 
 @cache
-def _mesh(world: object, device_type: str, data_size: int, tensor_size: int) -> DeviceMesh:
+def _mesh(world: object, device_type: str, **sizes: int) -> DeviceMesh:
     """Build the device mesh, once for each `world` and shape, since a mesh's process groups are never freed."""
-    return init_device_mesh(device_type, (data_size, tensor_size), mesh_dim_names=("data", "tensor"))
+    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
@@ -31,10 +31,13 @@ class DTensorModelParallel(TensorParallel):
     def __init__(self, context: ShardingContext) -> None:
         super().__init__(context)
         self.averages_gradients = context.request.fully_shard and context.groups.data.size > 1
+        self._shard_group_size = context.request.shard_group_size
 
     def shard(self, model: nn.Module) -> None:
         backend, groups = self._backend, self._groups
-        mesh = _mesh(dist.group.WORLD, backend.device.type, groups.data.size, groups.tensor.size)
+        ranks, shards = groups.data.size, self._shard_group_size
+        data_sizes = {"replica": ranks // shards, "data": shards} if shards else {"data": ranks}
+        mesh = _mesh(dist.group.WORLD, backend.device.type, **data_sizes, tensor=groups.tensor.size)
 
         def shard_layer(path: str, style: str) -> None:
             parallelize_module(model.get_submodule(path), mesh["tensor"], _torch_style(style), src_data_rank=None)
@@ -42,7 +45,7 @@ class DTensorModelParallel(TensorParallel):
         if groups.tensor.size > 1:
             self._shard_layers(model, shard_layer)
         if self.averages_gradients:
-            self._full_shard = FullShard(model, mesh["data"], groups.data)
+            self._full_shard = FullShard(model, mesh[tuple(data_sizes)], groups.data)
             blocks = self._full_shard.blocks
             self._plan.record("sharded blocks", len(blocks), "each is gathered on its own; the rest as one")
         else:

@@ -79,7 +79,8 @@ class SlicedLinear(nn.Linear):
 
     def _is_own(self, device: torch.device) -> torch.Tensor:
         """Mark this rank's shard with data and not with an offset, so that all ranks of a lazy device run one graph."""
-        self._own_mark = self._own_mark.to(device)
+        with torch.inference_mode(False):  # It is kept for training too.
+            self._own_mark = self._own_mark.to(device)
         return self._own_mark
 
 

@@ -19,10 +19,12 @@ from anychip.errors import AnychipError, BackendError, SettingError, describe
 from anychip.layout.kernel_offers import KernelOffers
 from anychip.layout.mesh import Mesh, build_mesh
 from anychip.layout.mixed_precision import MixedPrecision
+from anychip.layout.offloaded_state import announce_offload
 from anychip.layout.placed_model import PlacedModel
-from anychip.layout.placed_optimizer import PlacedOptimizer, place_optimizer
+from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed, place_optimizer
 from anychip.layout.placing import place, sharding_record
 from anychip.layout.ranks import find_processes
+from anychip.layout.shard_groups import with_shard_groups
 from anychip.layout.together import require_agreement
 from anychip.plan import Plan
 from anychip.portable.torch_collectives import SingleProcess
@@ -38,9 +40,11 @@ _SHARED_SETTINGS = (
     "tensor_parallel_size",
     "tensor_parallel_plan",
     "fully_shard",
+    "shard_group_size",
     "verify",
     "speedups",
     "master_weights",
+    "offload",
 )
 _active: "Engine | None" = None
 
@@ -67,6 +71,7 @@ class Engine:
     def place_model(self, model: nn.Module) -> PlacedModel:
         """All ranks call this together."""
         place(model, self.backend, self.mesh, self.precision, keep_reference=self.verifier.is_wanted)
+        self.precision.remember_state()
         placed = self.as_it_is(model)
         placed.attention = self.kernels.attention(model)
         return placed
@@ -79,6 +84,10 @@ class Engine:
     def place_optimizer(self, optimizer: torch.optim.Optimizer, models: Sequence[PlacedModel]) -> PlacedOptimizer:
         """All ranks call this together."""
         return place_optimizer(optimizer, models, self.backend, self.mesh, self.kernels, self.choices, self.plan)
+
+    def placed_optimizer(self, optimizer: torch.optim.Optimizer, model: PlacedModel) -> PlacedOptimizer:
+        """The optimizer as it was placed, or newly placed. All ranks call this together."""
+        return already_placed(optimizer, self.mesh) or self.place_optimizer(optimizer, [model])
 
     def training_step(
         self,
@@ -142,8 +151,9 @@ def make_active(engine: Engine) -> None:
 
 def start_engine(explicit: Choices) -> Engine:
     """Open the backend, join the other ranks, and create the chosen precision and layout."""
-    choices = with_environment(explicit)
-    request, processes, plan = to_request(choices), find_processes(), Plan()
+    choices, processes, plan = with_environment(explicit), find_processes(), Plan()
+    layout = with_shard_groups(choices, processes)
+    request = to_request(layout)
     backend = _open_backend(choices, processes, plan)
     options = discovery.build_plugin_options(request.plugin_options)
     context = Context(backend=backend, request=request, processes=processes, plan=plan, plugin_options=options)
@@ -154,6 +164,7 @@ def start_engine(explicit: Choices) -> Engine:
     plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
+    announce_offload(backend, choices, plan)
     shared = {name: getattr(request, name) for name in _SHARED_SETTINGS}
     require_agreement(world, {"backend": backend.name, "precision": offer.name, "the kernels": kernels.names, **shared})
     try:
@@ -171,7 +182,7 @@ def start_engine(explicit: Choices) -> Engine:
         plan=plan,
         backend=backend,
         precision=precision,
-        mesh=build_mesh(context, world, choices),
+        mesh=build_mesh(context, world, layout),
         verifier=Verifier(backend, request.verify, _source(choices, "verify"), kernels.to_verify),
         kernels=kernels,
         speedups=SpeedupOffers(discovery.choose_speedups(context, _source(choices, "speedups")), context),

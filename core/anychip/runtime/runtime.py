@@ -60,6 +60,8 @@ class Runtime:
         backend_options: Mapping[str, Any] | None = None,
         plugin_options: Mapping[str, Mapping[str, Any]] | None = None,
         master_weights: bool | str | None = None,
+        shard_group_size: int | None = None,
+        offload: bool | str | None = None,
     ) -> None:
         self._start(start_engine(keyword_choices(locals(), "Runtime({}=)".format)))
 

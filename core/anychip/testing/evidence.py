@@ -49,4 +49,5 @@ def _variables() -> dict[str, str]:
     """Keep the libraries off the Hub, and leave anychip's settings at their defaults."""
     from anychip.arguments.keywords import KEYWORDS, variable_for
 
-    return {"HF_HUB_OFFLINE": "1", **{variable_for(name): "" for name in KEYWORDS if name != "backend_options"}}
+    unset = KEYWORDS.keys() - {"backend_options", "plugin_options"}
+    return {"HF_HUB_OFFLINE": "1", **{variable_for(name): "" for name in unset}}

@@ -116,7 +116,7 @@ class AcceleratorFacade:
 
     def _prepare(self, thing: object) -> object:
         if isinstance(thing, DataLoader):
-            return self._data.prepare(thing, seeded=True)
+            return self._data.prepare(thing, by_accelerator=True)
         return self.prepare_model(thing) if isinstance(thing, nn.Module) else thing
 
     def prepare_data_loader(self, loader: Loader) -> object:

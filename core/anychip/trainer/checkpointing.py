@@ -92,7 +92,9 @@ class TrainerCheckpoints:
             if writer.commits:
                 trainer.state.save_to_json(str(staging / TRAINER_STATE))
 
-        state = dataclasses.replace(self._state, scheduler=trainer.lr_scheduler)
+        # A callback may have replaced either.
+        optimizer = self._binding.engine.placed_optimizer(trainer.optimizer, self._state.model)
+        state = dataclasses.replace(self._state, optimizer=optimizer, scheduler=trainer.lr_scheduler)
         writer.write(
             folder,
             state,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from transformers.trainer_pt_utils import nested_numpify
@@ -11,6 +12,7 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify
 
 from anychip.arguments.choices import refuse
 from anychip.attributes import replaced
+from anychip.batching.gathering import all_gather_nested
 from anychip.batching.padding import Padding
 from anychip.batching.prepared_loader import PreparedLoader, own_or_filler
 from anychip.batching.steps import MicroBatch, Step, StepSource
@@ -157,10 +159,8 @@ class EvaluationLoop:
 
         with replaced(self._current, weight=1.0, is_filler=not step.micro_batches):
             results = self._limit.run(attempt)
-        results = [
-            each for theirs in self._group.all_gather_object(results if step.micro_batches else []) for each in theirs
-        ]
-        losses, outputs, sizes = zip(*results, strict=True)
+        everyone = all_gather_nested(results if step.micro_batches else [], self._group)
+        losses, outputs, sizes = zip(*chain.from_iterable(everyone), strict=True)
         self._sizes.append(sum(sizes))
         self._losses += filter(None, losses)
         return self._joiner.join(outputs, sizes)
@@ -188,7 +188,9 @@ class EvaluationLoop:
 
     def _arrays(self) -> Outputs:
         if self._settings.concatenate_batches:
-            return map_tensors(nested_numpify, self._joiner.join(self._outputs, self._sizes))  # type: ignore[no-any-return]
+            # The parts go before anything else is allocated.
+            joined, self._outputs = self._joiner.join(self._outputs, self._sizes), []
+            return map_tensors(nested_numpify, joined)  # type: ignore[no-any-return]
         names = self._outputs[0] if self._outputs else ()
         return {name: [map_tensors(nested_numpify, outputs[name]) for outputs in self._outputs] for name in names}
 

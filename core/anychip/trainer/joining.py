@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from transformers.trainer_pt_utils import nested_concat
+import numpy as np
+import torch
 
-from anychip.batching.step_layout import chunks
 from anychip.batching.tensors import IGNORED, Batch, first_dimensions
+from anychip.errors import SettingError
 
 #: Whichever of "predictions", "label_ids", "inputs" and "losses" there are.
 Outputs = dict[str, Batch]
@@ -35,10 +36,12 @@ class OutputJoiner:
         if isinstance(first, list | tuple):
             columns = [self._join(each, sizes, (*place, n)) for n, each in enumerate(zip(*parts, strict=False))]
             return kind(columns) if len(parts) > 1 else first
-        # In pairs, since appending each batch to all before it would copy the first ones again and again.
-        while len(parts) > 1:
-            parts = [nested_concat(two[0], two[1], IGNORED) if len(two) == 2 else two[0] for two in chunks(parts, 2)]
-        return parts[0]
+        if len(parts) > 1 and not isinstance(first, torch.Tensor | np.ndarray):
+            raise SettingError(
+                f"The evaluation's {place[0]} hold a {kind.__name__}, which cannot be joined across batches. Return "
+                "only tensors from preprocess_logits_for_metrics, or leave that output out with ignore_keys."
+            )
+        return _concatenated(parts) if len(parts) > 1 else first
 
     def _lists_hold_examples(self, lists: Sequence[list[Batch]], sizes: Sequence[int], place: _Place) -> bool:
         if self._gathers_objects and len(place) == 1:
@@ -52,3 +55,18 @@ class OutputJoiner:
         if place in self._holds_examples:
             return self._holds_examples[place]
         return place[0] != "predictions" and (sizes[0] == 1 or isinstance(lists[0][0], Mapping))
+
+
+def _concatenated(parts: Sequence[Batch]) -> Batch:
+    """Join tensors or arrays along their first dimension and pad the others, with one allocation."""
+    parts = [part if part.ndim else part[None] for part in parts]
+    first, shapes = parts[0], {tuple(part.shape[1:]) for part in parts}
+    is_tensor = isinstance(first, torch.Tensor)
+    if len(shapes) == 1:
+        return torch.cat(parts) if is_tensor else np.concatenate(parts)
+    shape = (sum(map(len, parts)), *map(max, zip(*shapes, strict=True)))
+    joined, start = first.new_full(shape, IGNORED) if is_tensor else np.full_like(first, IGNORED, shape=shape), 0
+    for part in parts:
+        joined[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+        start += len(part)
+    return joined

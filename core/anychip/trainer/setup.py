@@ -2,13 +2,13 @@
 
 import math
 import sys
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 
 import transformers
 from torch import nn
 from torch.utils.data import IterableDataset
-from transformers import TrainerState
+from transformers import SchedulerType, TrainerState
 from transformers.debug_utils import DebugUnderflowOverflow
 
 from anychip.attributes import replaced
@@ -106,7 +106,7 @@ class RunSetup:
             )
         data_checks.require_examples(trainer.train_dataset, "training set")
         data_checks.require_examples(trainer.eval_dataset if self._settings.evaluates else None, "evaluation set")
-        loader = data.prepare(trainer.get_train_dataloader(), seeded=False)
+        loader = data.prepare(trainer.get_train_dataloader(), by_accelerator=False)
         layout = data.step_layout(getattr(loader, "batch_size", None), loader.layout.drop_last)
         steps = loader.steps(layout)
         data.record(layout)
@@ -140,11 +140,18 @@ class RunSetup:
         trainer, placed = self.trainer, self.placement.placed()
         _enable_activation_checkpointing(trainer.model, self._settings.activation_checkpointing)
         # Some schedules work their floor out from the rate that they are built with.
-        with replaced(trainer.args, learning_rate=float(record.settings["learning_rate"])):
+        with replaced(trainer.args, learning_rate=float(record.settings["learning_rate"])), self._chosen_schedule():
             trainer.create_optimizer_and_scheduler(num_training_steps=duration.max_steps)
         check_schedules(trainer, duration.max_steps)
         trainer.model.zero_grad()
         return TrainingState(placed, self._engine.place_optimizer(trainer.optimizer, [placed]), trainer.lr_scheduler)
+
+    def _chosen_schedule(self) -> AbstractContextManager[None]:
+        """Put in the arguments, for a while, the kind of schedule that another library's setting names."""
+        if (choice := self._engine.choices.get("schedule")) is None:
+            return nullcontext()
+        self._engine.plan.record("schedule", choice.value, f"chosen by {choice.source}")
+        return replaced(self.trainer.args, lr_scheduler_type=SchedulerType(choice.value))
 
     def _starting_position(self, record: RunRecord, steps: StepSource, duration: Duration) -> Position:
         if (position := record.position) is None:

@@ -1,8 +1,7 @@
 """Finds whether a subclass scales its loss for the full step itself, and so must run as under the stock loop."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import torch
 
@@ -19,6 +18,9 @@ from anychip.trainer.compat.base_trainer import BaseTrainer, overrides, own_vers
 from anychip.trainer.compat.private_calls import ItemCount, PrivateCalls
 from anychip.trainer.trainer_objective import TrainerObjective
 
+#: Where a loss may read a setting: objects, each with the name of its attribute.
+_Holders = list[tuple[object, str]]
+
 
 def why_scaled_as_stock(objective: TrainerObjective, batch: Batch, *, may_probe: bool) -> str | None:
     """All ranks call this with the same batch."""
@@ -29,12 +31,13 @@ def why_scaled_as_stock(objective: TrainerObjective, batch: Batch, *, may_probe:
         return "the Trainer says that it scales its loss for accumulation itself"
     if overrides(trainer, "_prepare_inputs") and not isinstance(batch, Mapping):
         return "_prepare_inputs makes the model's inputs, so a batch does not show what the loss is a mean over"
-    if trainer.args.gradient_accumulation_steps == 1:
+    accumulates = trainer.args.gradient_accumulation_steps > 1
+    if not accumulates and objective.placed.mesh.data.size == 1:
         return None
-    if not all(map(_divides_or_delegates, own_versions(trainer, "training_step"))):
+    if accumulates and not all(map(_divides_or_delegates, own_versions(trainer, "training_step"))):
         return "training_step neither calls the stock one nor names the accumulation, so its scale is not known"
     is_custom = function is not None or overrides(trainer, "compute_loss")
-    return _probe_of_accumulation(objective, batch) if may_probe and is_custom and declared is None else None
+    return _probe_of_scale(objective, batch) if may_probe and is_custom and declared is None else None
 
 
 def _divides_or_delegates(step: object) -> bool:
@@ -45,29 +48,68 @@ def _divides_or_delegates(step: object) -> bool:
     return hasattr(step, "__wrapped__") and _divides_or_delegates(step.__wrapped__)
 
 
-def _probe_of_accumulation(objective: TrainerObjective, batch: Batch) -> str | None:
-    trainer = objective.trainer
+def _probe_of_scale(objective: TrainerObjective, batch: Batch) -> str | None:
     if (sample := next(samples(batch), None)) is None:
         return None
     few = next((half for half in sample.halves if not unlabelled(half, objective.label_names)), sample.full)
-    eager = partial(torch.compiler.set_stance, "force_eager")  # A compiled loss is not compiled for a probe.
 
     def check(probe: Probe) -> str | None:
         try:
-            accumulating = probe.measure(few, eager)
-            with (
-                replaced(trainer.args, gradient_accumulation_steps=1),
-                replaced(trainer, current_gradient_accumulation_steps=1),
-            ):
-                alone = probe.measure(few, eager)
+            usual = probe.measure(few, _eagerly)
         except PassFailed:
             return None
-        if probe.norm(alone) == 0:
+        if probe.norm(usual) == 0 and objective.trainer.args.gradient_accumulation_steps > 1:
             return "the loss had no gradient on a few examples, so its scale is not known"
-        reads = probe.is_finite(accumulating, alone) and not probe.agree(accumulating, alone)
-        return "checked on a few examples: the loss changes with gradient_accumulation_steps" if reads else ""
+        for setting, holders in _settings_that_divide_a_step(objective.trainer).items():
+            with suppress(PassFailed), _doubled(holders):
+                changed = probe.measure(few, _eagerly)
+                if probe.is_finite(usual, changed) and not probe.agree(changed, usual):
+                    return f"checked on a few examples: the loss changes with {setting}"
+        with suppress(PassFailed):
+            if _counts_other_ranks_labels(probe, batch):
+                return "checked on a few examples: the loss changes with the other ranks' labels"
+        return ""
 
     return decide(objective, check, lambda reason: None if reason is None else not reason) or None
+
+
+def _eagerly() -> AbstractContextManager[object]:
+    """A compiled loss is not compiled for a probe."""
+    return torch.compiler.set_stance("force_eager")
+
+
+def _settings_that_divide_a_step(trainer: BaseTrainer) -> dict[str, _Holders]:
+    args, state = trainer.args, trainer.args.distributed_state
+    settings: dict[str, _Holders] = {
+        "per_device_train_batch_size": [(args, "per_device_train_batch_size"), (trainer, "_train_batch_size")]
+    }
+    if args.gradient_accumulation_steps > 1:
+        holders: _Holders = [(args, "gradient_accumulation_steps"), (trainer, "current_gradient_accumulation_steps")]
+        settings["gradient_accumulation_steps"] = holders
+    if args.world_size > 1:
+        settings["the number of processes"] = [(state, "num_processes")]
+    return settings
+
+
+@contextmanager
+def _doubled(holders: _Holders) -> Iterator[None]:
+    with ExitStack() as undo:
+        for holder, name in holders:
+            undo.enter_context(replaced(holder, **{name: 2 * getattr(holder, name)}))
+        yield
+
+
+def _counts_other_ranks_labels(probe: Probe, batch: Batch) -> bool:
+    """Give the other ranks the same example with other labels ignored, and see whether the first's loss moves."""
+    objective, group = probe.objective, probe.placed.mesh.data
+    columns = [name for name in objective.label_names if isinstance(batch.get(name), torch.Tensor)]
+    if group.size == 1 or not columns:
+        return False
+    relabelled = (each.halves for each in samples(batch, columns[0], objective.label_rules) if each.is_one_example)
+    if (halves := next(relabelled, None)) is None:
+        return False
+    usual, beside_others = probe.loss(halves[1], _eagerly), probe.loss(halves[group.rank == 0], _eagerly)
+    return probe.is_finite(usual) and not probe.agree(beside_others if group.rank == 0 else usual, usual)
 
 
 def require_stock_steps(layout: StepLayout, accumulation: int, reason: str) -> None:

@@ -14,9 +14,8 @@ from anychip.arguments.foreign import converted
 from anychip.attributes import replaced
 from anychip.batching.steps import length
 from anychip.batching.tensors import Batch
-from anychip.checkpoints.weights import saving_on_this_rank, untied
+from anychip.checkpoints.weights import saving_on_this_rank, unsaved_base_weights, untied
 from anychip.errors import AnychipError, SettingError, warn
-from anychip.layout.placed_model import host_state_dict
 from anychip.layout.placing import sharding_record
 from anychip.plan import Plan
 from anychip.runtime import Runtime
@@ -223,7 +222,7 @@ class Trainer(PrivateOverrides):
             iter(dataloader)  # The stock loop would, which moves the random generator on.
             return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
         binding, placement = self._argument_binding, self._model_placement
-        placed, loader = placement.placed(), self._trainer_data.prepare(dataloader, seeded=False)
+        placed, loader = placement.placed(), self._trainer_data.prepare(dataloader, by_accelerator=False)
         loss_only = binding.settings().prediction_loss_only if prediction_loss_only is None else prediction_loss_only
         objective = evaluation_objective(TrainerObjective.of(self, placed, loader), loss_only, ignore_keys)
         loop = EvaluationLoop(objective, binding, placement, self._loop.evaluation_stops_for if self._loop else None)
@@ -241,10 +240,12 @@ class Trainer(PrivateOverrides):
     def _write_model(self, output_dir: str | os.PathLike[str] | None, *, waits: bool) -> None:
         model, private = self.model, PrivateCalls(self)
         writes, sharded = self.args.should_save, sharding_record(model) is not None
-        state = self._model_placement.placed().full_state_dict(keep=writes) if sharded else None
         wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
-        if writes and not sharded and (wrapped or self.runtime.backend.capabilities.lazy):  # No memory to write from.
-            state = host_state_dict(model)
+        state = None
+        if sharded or (writes and (wrapped or self.runtime.backend.capabilities.lazy)):  # No memory to write from.
+            unread = () if overrides(self, "_save") else unsaved_base_weights(model)
+            placed = self._model_placement.placed() if sharded else self._argument_binding.engine.as_it_is(model)
+            state = placed.full_state_dict(keep=writes, without=unread)
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from anychip.batching.balanced import BalancedLayout
+from anychip.batching.own_loaders import makes_own_batches
 from anychip.batching.prepared_loader import PreparedLoader
 from anychip.batching.step_layout import StepLayout
 from anychip.batching.tensors import Batch
@@ -66,14 +67,15 @@ class TrainerData:
         trainer = self._trainer
         return LabelCheck.for_model(base_model(trainer.model), trainer.label_names, has_stock_loss(trainer))
 
-    def prepare(self, loader: Iterable[Batch], *, seeded: bool) -> PreparedLoader:
-        """`seeded` gives a shuffling loader the order that `Accelerator.prepare` would."""
+    def prepare(self, loader: Iterable[Batch], *, by_accelerator: bool) -> PreparedLoader:
+        """`Accelerator.prepare` seeds a shuffle. The stock Trainer reads any other loader as it is."""
         if isinstance(loader, PreparedLoader):
             return loader
         settings, engine, collate = self._binding.settings(), self._binding.engine, None
-        if isinstance(loader, DataLoader):
+        is_own = isinstance(loader, DataLoader) and not by_accelerator and makes_own_batches(loader, engine.mesh.data)
+        if isinstance(loader, DataLoader) and not is_own:
             seed = torch.initial_seed() if settings.data_seed is None else settings.data_seed
-            loader = with_stock_order(loader, seed if seeded and settings.seedable_sampler else None)
+            loader = with_stock_order(loader, seed if by_accelerator and settings.seedable_sampler else None)
             collate = CheckedCollator(loader.collate_fn, self.label_check())
         prepared = PreparedLoader(
             loader,
@@ -83,6 +85,7 @@ class TrainerData:
             size_is_per_rank=True,
             split_stream=False if settings.dispatch_batches else None,
             collate=collate,
+            makes_own_batches=is_own,
         )
         self._loaders.add(prepared)
         return prepared

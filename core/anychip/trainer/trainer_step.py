@@ -42,7 +42,7 @@ class TrainerStep(StepListener):
         self._trainer, self._placed = objective.trainer, objective.placed
         self._settings: LoopSettings = binding.settings()
         self._objective, self._scales_as_stock, self._ends_epoch = objective, False, False
-        self._current = binding.engine.current
+        self._engine, self._current = binding.engine, binding.engine.current
         self._step = binding.engine.training_step(
             replace(objective, speedup_obstacle="the model is compiled" if self._settings.compile else None),
             optimizer,
@@ -91,6 +91,8 @@ class TrainerStep(StepListener):
     def run(self, step: Step, ends_epoch: bool) -> StepVerdict | None:
         limit, self._ends_epoch = self._step.limit, ends_epoch
         size_before = limit.size
+        if self._trainer.optimizer is not self._optimizer.optimizer:
+            self._follow_the_optimizer()
         self._optimizer.finish_loading()
         set_optimizer_mode(self._optimizer.optimizer, training=True)
         if self._scales_as_stock:
@@ -101,6 +103,12 @@ class TrainerStep(StepListener):
             self._advance_schedule(True)
         self.was_split = limit.size != size_before
         return verdict
+
+    def _follow_the_optimizer(self) -> None:
+        """Take up the optimizer that a callback has put in the place of ours."""
+        self._optimizer = optimizer = self._engine.placed_optimizer(self._trainer.optimizer, self._placed)
+        self._left_out = LeftOutWeights(self._placed.model, optimizer.optimizer)
+        self._step.objective.optimizer, self._step.updater = optimizer.optimizer, self._engine.updater(optimizer)
 
     def finish(self) -> None:
         """Look at the weights once more, since no later step shows what the last update did."""

@@ -78,9 +78,13 @@ class TrainingArguments(_WithOlderKeywords):
     max_nonfinite_steps: int = field(default=10, metadata={"help": "Stop after this many non-finite steps in a row."})
     plugin_options: dict[str, Any] | str | None = _optional("Other plugins' settings, by their names, as JSON.")
     master_weights: Setting = _optional("Update half-precision weights through fp32 copies: auto, true or false.")
+    shard_group_size: int | None = _optional("Shard fully within groups of this many ranks, and replicate across them.")
+    offload: Setting = _optional("optimizer keeps the optimizer's state in host memory. Default: false.")
 
     _has_runtime_keywords = True
     _given_runtime: ClassVar[Runtime | None] = None
+    #: Set by `anychip run`, whose scripts expect a process group once they have arguments.
+    _joins_ranks_at_once: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.fp16 and self.bf16:
@@ -95,6 +99,8 @@ class TrainingArguments(_WithOlderKeywords):
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
         with self._without_device(), replaced(self, **hidden):
             super().__post_init__()  # type: ignore[no-untyped-call]
+        if self._joins_ranks_at_once and find_processes().size > 1 and not torch.distributed.is_initialized():
+            self._start_runtime()
 
     def to_dict(self) -> dict[str, Any]:
         """Without the added keywords that are unset or translated, so that any class of arguments takes it."""

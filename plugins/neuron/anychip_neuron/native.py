@@ -46,7 +46,7 @@ class NativeBackend(portable.DeviceModuleBackend):
     def running(self, model: torch.nn.Module) -> AbstractContextManager[object]:
         modules = list(model.modules())
         recomputes = any(vars(module).get("gradient_checkpointing") for module in modules)
-        if recomputes and any(isinstance(module, torch.nn.Dropout) and module.p for module in modules):
+        if recomputes and any(map(_has_dropout, modules)):
             raise AnychipError(
                 "On native Neuron, activation checkpointing with dropout has been reported to give wrong gradients. "
                 "Turn one of them off."
@@ -57,3 +57,9 @@ class NativeBackend(portable.DeviceModuleBackend):
         # transformers fills in "inductor" where it does not know the device.
         compiler = "neuron" if options["backend"] == "inductor" else options["backend"]
         return super().compile(module, {**options, "backend": compiler, "dynamic": False})
+
+
+def _has_dropout(module: torch.nn.Module) -> bool:
+    """Many models keep a rate in an attribute such as `attention_dropout`, and have no module for it."""
+    rates = [rate for name, rate in vars(module).items() if "dropout" in name and isinstance(rate, float)]
+    return any(rates) or (isinstance(module, torch.nn.Dropout) and module.p > 0)

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,10 +21,22 @@ _MOST_ELEMENTS = 2**25
 _LEAST_LEARNING_RATE = 0.01
 #: A kernel starts at the second step, and its state shows in the third. The factors make the gradients differ.
 _KERNEL_STEPS = (1.0, -2.0, 0.5)
+#: A usual weight decay is lost beside the update, so a kernel is also tried with one that takes this share a step.
+_STRONG_DECAY = 0.1
 
 
 def update_errors(placed: PlacedModel, optimizer: torch.optim.Optimizer, scale: float) -> dict[str, float]:
     """Each weight's relative error after one update from the gradients in the model, which carry `scale`."""
+    errors, real = _errors(placed, optimizer, scale, 0.0), already_placed(optimizer, placed.mesh)
+    if real and real.kernel and any(group.get("weight_decay") for group in optimizer.param_groups):
+        decayed = _errors(placed, optimizer, scale, _STRONG_DECAY)
+        return {name: max(error, decayed[name]) for name, error in errors.items()}
+    return errors
+
+
+def _errors(
+    placed: PlacedModel, optimizer: torch.optim.Optimizer, scale: float, least_decay: float
+) -> dict[str, float]:
     local, names = placed.sharding.local, _one_of_each_kind(placed, optimizer)
     real = already_placed(optimizer, placed.mesh)
     kernel = real.kernel if real else None
@@ -34,11 +47,12 @@ def update_errors(placed: PlacedModel, optimizer: torch.optim.Optimizer, scale: 
 
     starts = {weight: as_updated(weight, weight) for weight in names}
     gradients = {weight: as_updated(weight, weight.grad) / scale for weight in names if weight.grad is not None}
+    groups = [_magnified(group, least_decay) for group in optimizer.param_groups]
     with placed.backend.exact():
-        theirs = _steps(optimizer, kernel, starts, gradients, factors, torch.clone)
+        theirs = _steps(optimizer, groups, kernel, starts, gradients, factors, torch.clone)
         placed.backend.end_step()
     with on_the_host():
-        ours = _steps(optimizer, None, starts, gradients, factors, lambda tensor: host_copy(tensor).contiguous())
+        ours = _steps(optimizer, groups, None, starts, gradients, factors, lambda each: host_copy(each).contiguous())
     errors = {}
     for weight, name in names.items():
         rounding = len(factors) * torch.finfo(starts[weight].dtype).eps * float(ours[weight].norm())
@@ -63,20 +77,26 @@ def _one_of_each_kind(placed: PlacedModel, optimizer: torch.optim.Optimizer) -> 
     return {weight: chosen[weight] for weight in placed.model.parameters() if weight in chosen}
 
 
+def _magnified(group: dict[str, Any], least_decay: float) -> dict[str, Any]:
+    if group.get("lr") is None:
+        return group
+    rate = max(float(group["lr"]), _LEAST_LEARNING_RATE)
+    decay = {"weight_decay": max(group["weight_decay"], least_decay / rate)} if group.get("weight_decay") else {}
+    return {**group, "lr": rate, **decay}
+
+
 def _steps(
     optimizer: torch.optim.Optimizer,
+    groups: list[dict[str, Any]],
     kernel: OptimizerKernel | None,
     starts: dict[torch.Tensor, torch.Tensor],
     gradients: dict[torch.Tensor, torch.Tensor],
     factors: Sequence[float],
     copied: Callable[[torch.Tensor], torch.Tensor],
 ) -> dict[torch.Tensor, torch.Tensor]:
-    """Step a copy of the optimizer, which has its settings and none of its state or hooks, once for each factor."""
+    """Step a copy of the optimizer, which has these groups and none of its state or hooks, once for each factor."""
     weights = {weight: nn.Parameter(copied(starts[weight])) for weight in gradients}
-    groups = []
-    for group in optimizer.param_groups:
-        rate = {} if group.get("lr") is None else {"lr": max(float(group["lr"]), _LEAST_LEARNING_RATE)}
-        groups.append({**group, **rate, "params": [weights[p] for p in group["params"] if p in weights]})
+    groups = [{**group, "params": [weights[p] for p in group["params"] if p in weights]} for group in groups]
     duplicate = copy.deepcopy(optimizer, {id(optimizer.param_groups): groups, id(optimizer.state): defaultdict(dict)})
     for number, factor in enumerate(factors):
         for weight, gradient in gradients.items():

@@ -32,7 +32,7 @@ class Updater:
     def __init__(self, placed: PlacedOptimizer, backend: Backend, precision: MixedPrecision) -> None:
         self._placed, self._mesh = placed, placed.mesh
         self._backend = backend
-        self._precision, self._loss_scale = precision.implementation, precision.loss_scale
+        self._precision, self._loss_scale = precision, precision.loss_scale
 
     @torch.no_grad()
     def finish_gradients(self, weights: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
@@ -80,7 +80,8 @@ class Updater:
     def judge(self, *values: torch.Tensor) -> StepVerdict:
         """Find whether the step is finite. This is its one read of the device; a lazy device is not read at all."""
         together = torch.stack(values)
-        unread = self._backend.capabilities.lazy and self._loss_scale is None and self._placed.can_mask_a_step
+        host_must_know = self._loss_scale is not None or self._precision.follows_steps
+        unread = self._backend.capabilities.lazy and not host_must_know and self._placed.can_mask_a_step
         return StepVerdict(together if unread else together.cpu(), is_read=not unread)
 
     def apply(self, verdict: StepVerdict, statistics: Sequence[RunningStatistics]) -> None:
@@ -96,10 +97,7 @@ class Updater:
             for each in statistics:
                 each.restore()
         self._placed.masters.exact_gradients = {}
-        if self._loss_scale:
-            self._loss_scale.update(verdict.goes_ahead)
-        for placed in self._placed.models if verdict.goes_ahead else ():
-            self._precision.after_step(placed.model)
+        self._precision.end_step((each.model for each in self._placed.models), was_skipped=not verdict.goes_ahead)
 
 
 def weighted(loss: torch.Tensor, weight: float, backend: Backend) -> torch.Tensor:

@@ -20,6 +20,7 @@ _PLAIN = {
     "verify": False,
     "speedups": False,
     "master_weights": "auto",
+    "offload": False,
 }
 
 

@@ -11,8 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from anychip.checkpoints.weights import load_weights
+from anychip.contracts import ModelParallelOffer
 from anychip.runtime.runtime import Runtime, engine_of
 from anychip.testing.checks import TOLERANCE, CheckJob, require
+from anychip.testing.checks.device_basics import offers_of
 
 _STEP_EXAMPLES = 7
 _MAX_NORM = 0.5
@@ -78,8 +80,18 @@ def _model_and_optimizer(seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
 
+def _step(
+    runtime: Runtime, model: nn.Module, optimizer: torch.optim.Optimizer, features: torch.Tensor, wanted: torch.Tensor
+) -> None:
+    runtime.backward(nn.functional.mse_loss(model(features), wanted))
+    runtime.step(optimizer, max_grad_norm=_MAX_NORM)
+
+
 def _train(job: CheckJob, runtime: Runtime) -> tuple[float, float]:
-    """Train 3 steps. Return the error against one CPU process, and this rank's fraction of the optimizer state."""
+    """Train 3 steps, and the last again from a checkpoint.
+
+    Return the error against one CPU process, and this rank's fraction of the optimizer state.
+    """
     generator = torch.Generator().manual_seed(0)
     inputs, targets = (torch.randn(3 * _STEP_EXAMPLES, width, generator=generator) for width in (8, 4))
     batches = DataLoader(TensorDataset(inputs, targets), _STEP_EXAMPLES)
@@ -93,14 +105,20 @@ def _train(job: CheckJob, runtime: Runtime) -> tuple[float, float]:
 
     # Each rank starts from different weights, and must receive rank 0's.
     model, optimizer, loader = runtime.prepare(*_model_and_optimizer(runtime.collectives.rank), batches)
-    for features, wanted in loader:
-        runtime.backward(nn.functional.mse_loss(model(features), wanted))
-        runtime.step(optimizer, max_grad_norm=_MAX_NORM)
-    runtime.save(job.folder / "saved", model, optimizer)
+    for step, batch in enumerate(loader, start=1):
+        _step(runtime, model, optimizer, *batch)
+        if step > 1:
+            runtime.save(job.folder / f"step-{step}", model, optimizer)
+    last_examples = TensorDataset(inputs[-_STEP_EXAMPLES:], targets[-_STEP_EXAMPLES:])
+    resumed, fresh, rest = runtime.prepare(*_model_and_optimizer(2), DataLoader(last_examples, _STEP_EXAMPLES))
+    runtime.load(job.folder / "step-2", resumed, fresh)
+    for batch in rest:
+        _step(runtime, resumed, fresh, *batch)
     saved, _ = _model_and_optimizer(1)
-    load_weights(saved, job.folder / "saved")
+    load_weights(saved, job.folder / "step-3")
     with torch.no_grad():
         outputs = {"model": model(runtime.backend.move(inputs)).cpu(), "saved model": saved(inputs)}
+        outputs["resumed model"] = resumed(runtime.backend.move(inputs)).cpu()
         after = expected(inputs)
 
     errors = {name: float((output - after).norm() / (after - before).norm()) for name, output in outputs.items()}
@@ -130,4 +148,9 @@ def tensor_parallel(job: CheckJob) -> str:
 
 
 def fully_shard(job: CheckJob) -> str:
-    return _sharded(job, "model", fully_shard=True)
+    runtime = job.runtime()
+    offers = offers_of("anychip_model_parallel", ModelParallelOffer, runtime.backend)
+    result = _sharded(job, "model", fully_shard=True)
+    if runtime.processes.size > 2 and any(offer.shard_groups for offer in offers):
+        result += f"; in groups of 2, {_sharded(job, 'model', fully_shard=True, shard_group_size=2)}"
+    return result

@@ -37,7 +37,7 @@ class BaseTrainer(transformers.Trainer):
     _stock_attributes: Collection[str] = ()
     # Copies of an earlier `training_step` read these.
     use_apex = do_grad_scaling = False
-    _scales_as_stock = _accepts_loss_kwargs = False
+    _scales_as_stock = _accepts_loss_kwargs = _engine_handles_state = False
 
     @property
     def model_accepts_loss_kwargs(self) -> bool:

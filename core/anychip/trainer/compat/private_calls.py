@@ -62,14 +62,16 @@ class PrivateCalls:
             self._trainer._save_checkpoint(self._trainer.model_wrapped, trial)
 
     def save_extra_state(self, folder: Path) -> None:
-        self._trainer._save_optimizer_and_scheduler(str(folder))
-        self._trainer._save_scaler(str(folder))
-        self._trainer._save_rng_state(str(folder))
+        with replaced(self._trainer, _engine_handles_state=True):
+            self._trainer._save_optimizer_and_scheduler(str(folder))
+            self._trainer._save_scaler(str(folder))
+            self._trainer._save_rng_state(str(folder))
 
     def load_extra_state(self, folder: Path) -> None:
-        self._trainer._load_optimizer_and_scheduler(str(folder))
-        self._trainer._load_scaler(str(folder))
-        self._trainer._load_rng_state(str(folder))
+        with replaced(self._trainer, _engine_handles_state=True):
+            self._trainer._load_optimizer_and_scheduler(str(folder))
+            self._trainer._load_scaler(str(folder))
+            self._trainer._load_rng_state(str(folder))
 
     def load_weights(self, folder: Path) -> None:
         self._trainer._load_from_checkpoint(str(folder))

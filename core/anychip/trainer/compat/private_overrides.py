@@ -1,6 +1,6 @@
 """Overrides the stock Trainer's private steps. Subclasses may override them in turn."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,11 @@ from torch.utils.data import RandomSampler, SequentialSampler
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import TrainOutput
 
+from anychip.arguments.choices import refuse
 from anychip.attributes import replaced
 from anychip.batching.steps import length
 from anychip.batching.tensors import IGNORED, Batch, to_device
+from anychip.checkpoints import files
 from anychip.checkpoints.weights import load_placed_weights
 from anychip.layout.together import failing_together
 from anychip.trainer.binding import ArgumentBinding
@@ -26,6 +28,23 @@ from anychip.trainer.trainer_data import TrainerData
 
 class TrialEnded(Exception):
     """A search has ended this trial on another rank."""
+
+
+def _stock_when_called_by_hand(name: str) -> Callable[..., None]:
+    """The engine saves and loads that state itself, and calls the method only for the sake of an override."""
+
+    def method(self: "PrivateOverrides", *values: object, **keywords: object) -> None:
+        if self._engine_handles_state:
+            return
+        mesh = self._argument_binding.engine.mesh
+        if "optimizer" in name and (mesh.shards_models or mesh.new_zero_1):
+            raise refuse(
+                f"Calling {name} yourself, while the optimizer's state is sharded,",
+                "Call trainer.runtime.save(folder, trainer.model, trainer.optimizer) or load on every rank.",
+            )
+        getattr(super(PrivateOverrides, self), name)(*values, **keywords)
+
+    return method
 
 
 class PrivateOverrides(BaseTrainer):
@@ -47,11 +66,20 @@ class PrivateOverrides(BaseTrainer):
     def _save_checkpoint(self, model: nn.Module, trial: Trial, metrics: Metrics | None = None) -> None:
         self._write_checkpoint()
 
-    def _done_by_the_engine(self, *_: object, **__: object) -> None:
-        """Does nothing, and is called only so that an override can save or load state of its own."""
+    _save_optimizer_and_scheduler = _stock_when_called_by_hand("_save_optimizer_and_scheduler")
+    _load_optimizer_and_scheduler = _stock_when_called_by_hand("_load_optimizer_and_scheduler")
+    _save_rng_state = _stock_when_called_by_hand("_save_rng_state")
+    _load_rng_state = _stock_when_called_by_hand("_load_rng_state")
 
-    _save_optimizer_and_scheduler = _save_scaler = _save_rng_state = _done_by_the_engine
-    _load_optimizer_and_scheduler = _load_scaler = _load_rng_state = _done_by_the_engine
+    def _save_scaler(self, output_dir: str) -> None:
+        loss_scale = self._argument_binding.engine.precision.loss_scale
+        if loss_scale and self.args.should_save and not self._engine_handles_state:
+            files.save_all({files.LOSS_SCALE: loss_scale.state_dict()}, Path(output_dir))
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        loss_scale, file = self._argument_binding.engine.precision.loss_scale, Path(checkpoint or "", files.LOSS_SCALE)
+        if loss_scale and checkpoint and file.exists() and not self._engine_handles_state:
+            loss_scale.load_state_dict(files.load(file))
 
     def _load_best_model(self) -> None:
         # The saved weights are those of evaluation mode, which a later change to that mode would spoil.
