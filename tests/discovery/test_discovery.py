@@ -74,12 +74,15 @@ def test_a_plugin_for_a_later_release_loses_only_the_hooks_that_are_unknown():
         @anychip.hookimpl
         def anychip_precisions(self, backend, mesh): ...
 
+        @anychip.hookimpl
+        def anychip_zero_1(self, backend, *, model): ...
+
         @anychip.hookimpl(optionalhook=True)
         def anychip_time_machines(self): ...
 
     with pytest.warns(anychip.AnychipWarning, match="Its other hooks are used") as caught:
         anychip.register(Later)
-    assert [str(each.message).split("'")[3] for each in caught] == ["mesh", "anychip_teleporters"]
+    assert [str(each.message).split("'")[3] for each in caught] == ["mesh", "anychip_teleporters", "model"]
     assert Runtime().backend.name == "later"
 
 

@@ -166,13 +166,15 @@ def lora(family, targets, layout):
 @case(2)
 def saving_an_adapter_gathers_no_frozen_layer():
     def adapted():
-        model = CAUSAL.model("llama")
-        model.save_pretrained(f"base-{RANK}")
-        model = type(model).from_pretrained(f"base-{RANK}")
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM.from_pretrained("base")
         model.resize_token_embeddings(model.config.vocab_size + 2)
         return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
 
-    adapted().save_pretrained(f"expected-{RANK}")
+    if RANK == 0:
+        CAUSAL.model("llama").save_pretrained("base")
+        adapted().save_pretrained("expected")
+    Runtime().collectives.barrier()
     trainer = build(adapted(), extended(**FULL))
     trainer.evaluate(CAUSAL.rows(2))
     with mock.patch.object(
@@ -181,7 +183,7 @@ def saving_an_adapter_gathers_no_frozen_layer():
         trainer.save_model("adapter")
     names = [call.args[1] for call in spy.call_args_list]
     assert [name for name in names if "_proj" in name] == [name for name in names if "lora_" in name] != []
-    written, expected = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("adapter", "expected-0"))
+    written, expected = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("adapter", "expected"))
     assert any("embed_tokens" in name for name in expected)
     torch.testing.assert_close(written, expected, rtol=0, atol=0)
 

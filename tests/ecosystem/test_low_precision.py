@@ -78,3 +78,14 @@ def test_cudas_fp8_precision_under_emulation(recomputes):
     assert logged(runs["fp8"]) != logged(runs["bf16"])
     runs["fp8"].save_model("saved")
     oracle.assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained("saved"), runs["fp8"].model, 0)
+
+
+def test_an_optimizer_with_4_bit_state_resumes():
+    def trained(resume):
+        args = extended(optim="adamw_torch_4bit", learning_rate=1e-3, save_strategy="steps", save_steps=1, max_steps=2)
+        trainer = build(llama(), args, ROWS)
+        with torch.compiler.set_stance("force_eager"):
+            trainer.train(resume)
+        return trainer.model
+
+    oracle.assert_same_weights(trained(None), trained("out/checkpoint-1"), 0)

@@ -83,6 +83,7 @@ def test_resuming(setting):
     second.train("out/checkpoint-2")
     if setting:
         torch.testing.assert_close(masters_of(second), masters_of(first), rtol=0, atol=0)
+        assert second.plan["master weights"].value is True
     else:
         state = second.optimizer.state[second.model.lm_head.weight]
         assert ("master_weight" in state, state["exp_avg"].dtype, int(state["step"])) == (False, torch.bfloat16, 4)
@@ -144,7 +145,7 @@ def test_an_update_that_spoils_the_weights_stops_the_run(steps):
 def test_a_weight_that_is_infinite_by_design_does_not():
     model = model_in(torch.float32)
     model.forbidden = torch.nn.Parameter(torch.full((1,), -math.inf))
-    assert build(model, plain(), ROWS).train().global_step == 4
+    assert build(model, plain(save_strategy="epoch"), ROWS).train().global_step == 4
 
 
 def test_a_weight_that_is_not_made_yet_does_not_either():

@@ -114,6 +114,15 @@ def a_step_that_is_not_finite_is_masked_on_the_device():
     assert not torch.equal(trainer.model.classifier.bias.cpu(), REGRESS.model("bert", **SMALL).classifier.bias)
 
 
+def a_loop_stops_for_spoilt_weights():
+    runtime, model = anychip.Runtime("xla"), torch.nn.Linear(1, 1)
+    model, optimizer = runtime.prepare(model, torch.optim.SGD(model.parameters(), math.inf))
+    with pytest.raises(anychip.AnychipError, match="spoilt the weights"):
+        for _ in range(11):
+            runtime.backward(model(torch.ones(1, device=runtime.device)).square().sum())
+            runtime.step(optimizer)
+
+
 def bf16_and_dropout_resume_exactly():
     settings = {"backend": "xla", "bf16": True, "save_strategy": "steps", "save_steps": 1, "output_dir": "dropout"}
     first, second = (build(CLASSIFY.model("bert", 0.3, **SMALL), extended(**settings), CLASSIFY.rows(12)) for _ in "12")
@@ -228,6 +237,7 @@ if __name__ == "__main__":
         weights_that_are_not_finite_are_found_on_the_device,
         tied_weights_accumulation_and_the_users_optimizer,
         a_step_that_is_not_finite_is_masked_on_the_device,
+        a_loop_stops_for_spoilt_weights,
         bf16_and_dropout_resume_exactly,
         activation_checkpointing_repeats_dropout,
         endless_compiling_is_reported,

@@ -187,6 +187,7 @@ def test_jobs_that_could_not_be_listed_are_not_called_undeclared(made_up, check)
         (["cpy", "--report=old.json"], "Did you mean 'cpu'"),
         (["cpu", "--report=old.json", "--only=rase"], "Did you mean 'race'"),
         (["cpu", "--report=old.json", "--nproc=0"], "1, or an even number"),
+        (["cpu", "--only=race"], "Add --report FILE"),
         (["cpu", "--report=."], "not a file"),
         (["cpu", "--report=old.json/report.json"], "cannot be written"),
     ],

@@ -92,7 +92,7 @@ class OptimizerState:
             if name not in wanted:
                 states[index] = current["state"].get(index, {})
             elif self._holders[index] in (None, self._mesh.data.rank):
-                own = map_tensors(torch.clone, saved["state"].get(places[name][1], {}))
+                own = map_tensors(_copied, saved["state"].get(places[name][1], {}))
                 states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
                 states[index] = to_host(states[index]) if self._placed.offloaded else states[index]
         states = {index: state for index, state in states.items() if state}
@@ -147,6 +147,11 @@ class OptimizerState:
                 groups[weights[names[0]]]["params"] += added
             elif added:
                 self._optimizer.add_param_group({"params": added})
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    """Copy out of the mapped file. A quantised state of torchao's has no `clone`, and its mapping is private."""
+    return tensor.clone() if type(tensor) is torch.Tensor else tensor
 
 
 def _shared_state(saved: Contents) -> Contents:

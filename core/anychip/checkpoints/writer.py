@@ -78,7 +78,8 @@ class CheckpointWriter:
         the same name that `write_first` has left.
         """
         with failing_together(self._world):
-            if spoilt := state.model.non_finite_tensors():
+            by_design = state.optimizer.spoilt.by_design if state.optimizer else ()
+            if spoilt := [name for name in state.model.non_finite_tensors() if name not in by_design]:
                 raise CheckpointError(
                     f"The tensor {spoilt[0]!r} is not finite, so no checkpoint is written. Resume from the last one "
                     "in fp32, or start a new run from its weights with a lower learning rate."

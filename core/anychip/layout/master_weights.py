@@ -27,6 +27,7 @@ class MasterWeights:
     dtypes: tuple[torch.dtype, ...]
     #: Whether other weights keep a copy that came with a checkpoint.
     keeps_loaded: bool
+    plan: Plan
     #: This step's unscaled gradients of fp16 weights, which would underflow in fp16.
     exact_gradients: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
 
@@ -40,6 +41,8 @@ class MasterWeights:
     def continue_from(self, saved_states: Mapping[Any, object]) -> None:
         """Go on keeping copies if the saved run did, whichever rank held them."""
         if self.keeps_loaded and any(isinstance(each, Mapping) and MASTER in each for each in saved_states.values()):
+            if self.dtypes != HALF_PRECISION:
+                self.plan.record("master weights", True, "the resumed run had them")
             self.dtypes = HALF_PRECISION
 
     @contextmanager

@@ -141,6 +141,7 @@ def place_optimizer(
         local=lambda weight, tensor: result.sharding_of(weight).local(tensor),
         dtypes=choose_master_dtypes(optimizer, choices, plan),
         keeps_loaded=is_automatic,
+        plan=plan,
     )
     masters.continue_from(getattr(optimizer, "state", {}))
     may_round = any(weight.dtype in HALF_PRECISION for weight in weights) and not compensates_for_rounding(optimizer)

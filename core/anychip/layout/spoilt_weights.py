@@ -13,6 +13,10 @@ class SpoiltWeights:
     def __init__(self, models: Sequence[PlacedModel]) -> None:
         self._by_design = {placed: _non_finite(placed) for placed in models if placed.backend.capabilities.real_results}
 
+    @property
+    def by_design(self) -> set[str]:
+        return set().union(*self._by_design.values())
+
     def stop_if_any(self) -> None:
         """All ranks call this together. It reads every trained weight, so not in every step."""
         for placed, by_design in self._by_design.items():

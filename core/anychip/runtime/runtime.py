@@ -38,7 +38,9 @@ from anychip.runtime.loop_objective import LossFunction, identity_of
 from anychip.runtime.loop_step import LoopStep, StepResult
 from anychip.runtime.step.signals import StopSignals
 from anychip.runtime.step.skipped_steps import is_past_overflow
+from anychip.runtime.step.update import StepVerdict
 
+_MOST_UNREAD_STEPS = 10
 #: By their engines' ids. Weak, so that being the active one keeps no model in memory.
 _runtimes: WeakValueDictionary[int, Runtime] = WeakValueDictionary()
 
@@ -71,6 +73,7 @@ class Runtime:
         #: By the model itself, and by the wrapper that `prepare` returned for it.
         self._models: dict[nn.Module, LoopModel] = {}
         self._steps: dict[Hashable, LoopStep] = {}
+        self._unread: list[StepVerdict] = []
 
     @property
     def backend(self) -> Backend:
@@ -255,7 +258,7 @@ class Runtime:
                 model.verify(optimizer, self.plan)
         verdict = updater.judge(norm)
         updater.apply(verdict, [model.statistics for model in models])
-        if not verdict.goes_ahead and is_past_overflow(self._engine.precision.loss_scale):
+        if self._has_skipped(verdict) and is_past_overflow(self._engine.precision.loss_scale):
             placed.spoilt.stop_if_any()
             warn("The gradients are not finite, so the step was skipped.")
         if verdict.goes_ahead and scheduler is not None:
@@ -265,6 +268,16 @@ class Runtime:
             model.end_step()
         self.backend.end_step()
         return norm
+
+    def _has_skipped(self, verdict: StepVerdict) -> bool:
+        """A lazy device is asked only now and then, and about the steps before this one, which it has run."""
+        if verdict.is_read or not self.backend.capabilities.real_results:
+            return not verdict.goes_ahead
+        if len(self._unread) < _MOST_UNREAD_STEPS:
+            self._unread.append(verdict)
+            return False
+        earlier, self._unread = self._unread, [verdict]
+        return not all(each.values.cpu().isfinite().all() for each in earlier)
 
     def gather_rows(self, data: Batch) -> Batch:
         """Join the ranks' results for the current batch of a prepared loader: each example once, in order."""

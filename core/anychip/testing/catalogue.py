@@ -70,6 +70,8 @@ def selected(names: Iterable[str] | None, among: Mapping[str, Check] = CHECKS) -
     """Return the named checks and their prerequisites, in running order. `None` selects every check."""
     wanted = set(among if names is None else [names] if isinstance(names, str) else names)
     if unknown := sorted(wanted - among.keys()):
+        if unknown[0] in REPORT_CHECKS:
+            raise SettingError(f"The check {unknown[0]!r} runs only for a report. Add --report FILE.")
         raise SettingError(
             f"There is no check {unknown[0]!r}.{suggestion(unknown[0], among)} The checks are: {', '.join(among)}."
         )

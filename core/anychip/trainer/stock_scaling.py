@@ -100,15 +100,16 @@ def _doubled(holders: _Holders) -> Iterator[None]:
 
 
 def _counts_other_ranks_labels(probe: Probe, batch: Batch) -> bool:
-    """Give the other ranks the same example with other labels ignored, and see whether the first's loss moves."""
+    """Give the other ranks the same example with fewer labels, and see whether the first's loss moves."""
     objective, group = probe.objective, probe.placed.mesh.data
     columns = [name for name in objective.label_names if isinstance(batch.get(name), torch.Tensor)]
     if group.size == 1 or not columns:
         return False
-    relabelled = (each.halves for each in samples(batch, columns[0], objective.label_rules) if each.is_one_example)
-    if (halves := next(relabelled, None)) is None:
+    relabelled = (each for each in samples(batch, columns[0], objective.label_rules) if each.is_one_example)
+    if (sample := next(relabelled, None)) is None:
         return False
-    usual, beside_others = probe.loss(halves[1], _eagerly), probe.loss(halves[group.rank == 0], _eagerly)
+    usual = probe.loss(sample.full, _eagerly)
+    beside_others = probe.loss(sample.full if group.rank == 0 else sample.halves[0], _eagerly)
     return probe.is_finite(usual) and not probe.agree(beside_others if group.rank == 0 else usual, usual)
 
 
