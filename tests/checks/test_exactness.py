@@ -109,6 +109,35 @@ def test_a_mean_over_boxes_is_found_once_their_counts_differ():
     assert trainer.plan["loss"].value == "a mean over the entries of labels.boxes"
 
 
+@pytest.mark.parametrize("even_steps", [0, 1])
+@pytest.mark.parametrize("name", late_losses.MASKED_BY_HAND)
+def test_a_loss_that_masks_by_hand_is_exact_in_training_and_evaluation(name, even_steps):
+    model, examples, collator = late_losses.masked_by_hand(name, even_steps * STEP)
+    trainer = equals_the_oracle(model, examples, 2, collator)
+    assert trainer.plan["loss"].value == f"a mean {late_losses.MASKED_BY_HAND[name][0]}"
+    expected = model(**collator(examples))["loss"].item()
+    trainer.args.per_device_eval_batch_size = 5
+    assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("even_steps", [0, 1])
+def test_a_mask_by_the_pad_token_is_found_in_micro_batches_without_padding(even_steps):
+    model, examples, collator = late_losses.masked_by_hand("pad id", even_steps * STEP)
+    model.config = transformers.PretrainedConfig(pad_token_id=47)
+    equals_the_oracle(model, examples, 1, collator)
+
+
+def test_a_nested_column_whose_padding_is_read_gets_the_steps_width():
+    def loss(first, second, labels, text):
+        return (first + second - text["input_ids"].float().mean(1, keepdim=True) / 9).square().mean()
+
+    def collator(examples):
+        return {"features": collate(examples)["features"], "text": late_losses.tokenised(examples)}
+
+    trainer = equals_the_oracle(Tabular(loss), table(24, length=lambda n: 9 if n < 8 else 2 + n % 7), 2, collator)
+    assert trainer.plan["micro-batch width"].value == "the step's"
+
+
 def test_weights_of_examples_that_are_equal_at_first():
     def loss(first, second, labels, weight):
         return (cross_entropy(first + second, labels, reduction="none") * weight).sum() / weight.sum()
@@ -160,13 +189,20 @@ def test_in_batch_negatives_are_not_taken_for_a_sum_in_evaluation():
         assert trainer.evaluate(table(4, labels=lambda n: 0))["eval_loss"] == pytest.approx(math.log(2))
 
 
+def masked_by_pad_id():
+    model, examples, collator = late_losses.masked_by_hand("pad id", STEP)
+    return model, examples, 2, collator
+
+
 def test_an_evaluation_decides_between_weightings_on_later_batches():
     model, examples = late_losses.masked_mean()
     trainer = build(model, extended(per_device_eval_batch_size=5, remove_unused_columns=False))
     assert trainer.evaluate(examples)["eval_loss"] == pytest.approx(oracle.evaluate(model, examples))
 
 
-@pytest.mark.parametrize("make", [late_losses.masked_mean, partial(late_losses.stretching, "longrope")])
+@pytest.mark.parametrize(
+    "make", [late_losses.masked_mean, partial(late_losses.stretching, "longrope"), masked_by_pad_id]
+)
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_resume_before_or_after_a_later_check_ends_with_the_same_weights(make, step):
     (whole := trainer_of(*make(), save_strategy="steps", save_steps=1)).train()

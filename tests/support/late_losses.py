@@ -68,3 +68,73 @@ def two_label_columns(is_gap):
         return cross_entropy(first, labels) + (cross_entropy(second, topic) if topic.ne(-100).any() else 0)
 
     return Tabular(loss), table(24, labels=lambda n: n % 4, topic=lambda n: -100 if is_gap(n) else n % 3)
+
+
+def padded(examples, filler, step=1, width=None):
+    """A row for each example that counts up from 2 for its "length", and then holds `filler`."""
+    lengths = torch.tensor([example["length"] for example in examples])
+    places = torch.arange(width or lengths.max())
+    return torch.where(places < lengths[:, None], (2 + places) * step, filler)
+
+
+def tokenised(examples):
+    return {"input_ids": padded(examples, 0), "attention_mask": padded(examples, 0).ne(0).long()}
+
+
+#: What the loss is a mean over, its column for some examples, and from that column how much each example counts.
+MASKED_BY_HAND = {
+    "pad id": (
+        "over the values of input_ids, ignoring 47",
+        lambda rows: {"input_ids": padded(rows, 47)},
+        lambda input_ids: input_ids.ne(47).sum(1),
+    ),
+    "pad id, shifted": (
+        "over the values of input_ids after the first, ignoring 0",
+        lambda rows: {"input_ids": padded(rows, 0)},
+        lambda input_ids: input_ids[:, 1:].ne(0).sum(1),
+    ),
+    "on the left": (
+        "over the values of targets, ignoring 1",
+        lambda rows: {"targets": padded(rows, 1, width=9).flip(1)},
+        lambda targets: targets.ne(1).sum(1),
+    ),
+    "lengths": (
+        "weighted by lengths",
+        lambda rows: {"lengths": torch.tensor([row["length"] for row in rows])},
+        lambda lengths: lengths,
+    ),
+    "missing as -1": (
+        "over the values of targets that are not negative",
+        lambda rows: {"targets": padded(rows, -1.0, 0.5)},
+        lambda targets: targets.ge(0).sum(1),
+    ),
+    "any name": (
+        "weighted by relevance",
+        lambda rows: {"relevance": padded(rows, 0.25, 0.5, width=9)},
+        lambda relevance: relevance.sum(1),
+    ),
+    "lists": (
+        "over the entries of spans",
+        lambda rows: {"spans": [[(0, 1)] * row["length"] for row in rows]},
+        lambda spans: torch.tensor([len(each) for each in spans]),
+    ),
+    "nested": (
+        "over the positive values of text.attention_mask",
+        lambda rows: {"text": tokenised(rows)},
+        lambda text: text["attention_mask"].sum(1),
+    ),
+}
+
+
+def masked_by_hand(name, even):
+    """A model, examples of which the first `even` are equally long, and their collator."""
+    _, columns, count = MASKED_BY_HAND[name]
+
+    def loss(first, second, labels, **given):
+        return ((first + second - labels[:, None]).square().mean(1) * count(**given)).sum() / count(**given).sum()
+
+    def collator(rows):
+        return {name: torch.tensor([row[name] for row in rows]) for name in ("features", "labels")} | columns(rows)
+
+    examples = table(24, labels=lambda n: 1 + n / 10, length=lambda n: 9 if n < even else 2 + n * 3 % 8)
+    return Tabular(loss), examples, collator

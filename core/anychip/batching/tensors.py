@@ -69,6 +69,31 @@ def tensors_in(data: Batch) -> list[torch.Tensor]:
     return [leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor)]
 
 
+def named_columns(batch: Batch) -> dict[str, Any]:
+    """The batch's columns. Those of a mapping inside it have names such as "query.input_ids"."""
+    found = {}
+    for name, value in batch.items() if isinstance(batch, Mapping) else ():
+        if isinstance(value, Mapping):
+            found.update({f"{name}.{inner}": each for inner, each in named_columns(value).items()})
+        elif isinstance(name, str):
+            found[name] = value
+    return found
+
+
+def with_columns(batch: Columns, columns: Columns, prefix: str = "") -> Columns:
+    """Copy the batch, with these columns in place of those that `named_columns` names so."""
+    changed = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+    for key, value in batch.items():
+        name = f"{prefix}{key}"
+        is_nested = isinstance(value, Mapping)
+        changed[key] = with_columns(value, columns, f"{name}.") if is_nested else columns.get(name, value)
+    return changed
+
+
+def tensor_columns(batch: Batch) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in named_columns(batch).items() if isinstance(each, torch.Tensor) and each.ndim}
+
+
 def first_dimensions(batch: Batch) -> Iterator[int]:
     return (len(leaf) for leaf in leaves(batch) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim)
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from anychip.attributes import replaced
 from anychip.batching.steps import Collate
-from anychip.batching.tensors import IGNORED, Batch, Columns, example_count
+from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, tensor_columns, with_columns
 from anychip.randomness import restoring_rng
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def widths_of(batch: Batch) -> Widths:
     size = example_count(batch)
     return {
         f"{name}.{dimension}": values.shape[dimension]
-        for name, values in _tensors(batch).items()
+        for name, values in tensor_columns(batch).items()
         # A column that does not begin with the examples may have them second.
         for dimension in range(1 if len(values) == size else 2, values.ndim)
     }
@@ -57,17 +57,17 @@ class Filling:
         missing = {name: max(widths.get(name, 0) - width, 0) for name, width in widths_of(batch).items()}
         if not any(missing.values()):
             return batch
-        wide = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
-        for name, values in _tensors(batch).items():
+        wide = {}
+        for name, values in tensor_columns(batch).items():
             sides = [[0, missing.get(f"{name}.{dimension}", 0)] for dimension in reversed(range(values.ndim))]
             if name in self.on_the_left:
                 sides[0].reverse()
             wide[name] = functional.pad(values, [amount for pair in sides for amount in pair], value=self.value(name))
-        return wide
+        return with_columns(batch, wide)
 
     def seen_in(self, batch: Batch, columns: Iterable[str]) -> "Filling":
         """Add what a batch shows of how these columns are padded."""
-        tensors, found = _tensors(batch), self
+        tensors, found = tensor_columns(batch), self
         # A mask belongs to the columns whose names start as its own does, as with "decoder_".
         masks = {name.removesuffix(_MASK): each for name, each in tensors.items() if name.endswith(_MASK)}
         for name in tensors.keys() & set(columns):
@@ -88,7 +88,7 @@ class Filling:
     def asked_of(self, collate: Collate, batch: Columns, columns: Iterable[str]) -> "Filling":
         """Add how the collator pads a shortened copy of an example, where it takes its own output as input."""
         columns, forms = set(columns), list[Callable[[torch.Tensor], object]]([torch.clone, torch.Tensor.tolist])
-        example = {name: values[0] for name, values in _tensors(batch).items() if len(values)}
+        example = {name: values[0] for name, values in tensor_columns(batch).items() if len(values)}
         shorter = {name: values[..., :-1] if name in columns else values for name, values in example.items()}
         # A collator that masks at random may have a generator of its own, on which a resume depends.
         inner = getattr(collate, "data_collator", collate)
@@ -102,15 +102,6 @@ class Filling:
             except Exception:
                 logger.debug("The collator does not take its own output", exc_info=True)
         return self
-
-
-def _tensors(batch: Batch) -> dict[str, torch.Tensor]:
-    columns = batch.items() if isinstance(batch, Mapping) else ()
-    return {
-        name: values
-        for name, values in columns
-        if isinstance(name, str) and isinstance(values, torch.Tensor) and values.ndim
-    }
 
 
 def _ends_with(values: torch.Tensor, filler: float) -> bool:

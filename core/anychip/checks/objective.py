@@ -35,6 +35,12 @@ class Objective:
     #: Why the front end cannot use speed-ups, if it cannot.
     speedup_obstacle: str | None = None
 
+    @property
+    def padding_id(self) -> int:
+        """The token with which the collator probably pads."""
+        in_config = getattr(getattr(self.placed.model, "config", None), "pad_token_id", None)
+        return (in_config or 0) if self.pad_token is None else self.pad_token
+
     def loss(self, model: nn.Module, batch: Batch, device: torch.device) -> torch.Tensor:
         """Compute the loss with the placed model, or with a copy on the host. The batch is on `device` too."""
         return mean_loss(model(**batch))

@@ -8,7 +8,7 @@ import torch
 
 from anychip.batching.regrouped import REMEMBERED_EXAMPLES, remembered_examples
 from anychip.batching.steps import Collate
-from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, take_examples
+from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, named_columns, take_examples, with_columns
 from anychip.batching.widths import Filling, widest, widths_of
 from anychip.checks.weighting import Weighting
 from anychip.contracts import Groups
@@ -66,24 +66,25 @@ def collated_again(batches: Sequence[Batch], collate: Collate | None, groups: Gr
     return groups.world.broadcast_object(sample)
 
 
-def pooled(batches: Sequence[Batch]) -> Batch | None:
+def pooled(batches: Sequence[Batch], padding_id: int = 0) -> Batch | None:
     """Join the first batches into one, since a single micro-batch may hold too few examples."""
     pool, *others = list(batches) or [None]
     for batch in others:
         if not isinstance(pool, Mapping) or example_count(pool) >= _MOST_EXAMPLES:
             break
-        pool = _joined(pool, batch) or pool
+        pool = _joined(pool, batch, padding_id) or pool
     return pool
 
 
-def _joined(first: Columns, second: Columns) -> Columns | None:
-    if first.keys() != second.keys():
+def _joined(first: Columns, second: Columns, padding_id: int) -> Columns | None:
+    if named_columns(first).keys() != named_columns(second).keys():
         return None
     widths = widest(map(widths_of, (first, second)))
-    first, second = (Filling().widen(batch, widths) for batch in (first, second))
+    first, second = (Filling(padding_id).widen(batch, widths) for batch in (first, second))
     joined: dict[str, object] = {}
-    for name, ours in first.items():
-        theirs = second[name]
+    others = named_columns(second)
+    for name, ours in named_columns(first).items():
+        theirs = others[name]
         if isinstance(ours, torch.Tensor) and ours.ndim and ours.shape[1:] == theirs.shape[1:]:
             joined[name] = torch.cat([ours, theirs])
         elif isinstance(ours, list) and len(ours) == example_count(first):
@@ -92,10 +93,12 @@ def _joined(first: Columns, second: Columns) -> Columns | None:
             joined[name] = ours
         else:
             return None
-    return joined
+    return with_columns(first, joined)
 
 
-def telling_apart(batches: Sequence[Columns], weighting: Weighting, rival: Weighting) -> Iterator[Sample]:
+def telling_apart(
+    batches: Sequence[Columns], weighting: Weighting, rival: Weighting, padding_id: int
+) -> Iterator[Sample]:
     """Samples of real examples from two batches, whose halves the two weightings would weight differently."""
 
     def share(example: Columns) -> float:
@@ -105,7 +108,7 @@ def telling_apart(batches: Sequence[Columns], weighting: Weighting, rival: Weigh
     singles = [[take_examples(batch, [index]) for index in range(example_count(batch))] for batch in batches]
     # The examples of a collator that pairs them have a loss only as a batch.
     for low, high in [(min(singles[0], key=share), max(singles[1], key=share)), batches]:
-        if (both := _joined(low, high)) is None:
+        if (both := _joined(low, high, padding_id)) is None:
             yield Sample(low, (low, high))  # It fits nothing, so the run warns.
             continue
         ours, theirs = list(range(example_count(low))), list(range(example_count(low), example_count(both)))

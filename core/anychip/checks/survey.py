@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from anychip.batching.steps import MicroBatch
 from anychip.batching.tensors import Batch, example_count
 from anychip.batching.widths import Widths, widths_of
+from anychip.checks.candidates import likely_paddings
+from anychip.checks.objective import Objective
 from anychip.checks.weighting import Weighting, unlabelled
-from anychip.contracts import Collectives
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,14 @@ class Summary:
     count: float
     rival_counts: list[float]
     widths: Widths
+    paddings: list[tuple[str, int]]
 
 
 class Survey:
     """All ranks make one together, with a single collective on the host."""
 
-    def __init__(
-        self, group: Collectives, own: Sequence[MicroBatch], weighting: Weighting, label_names: Sequence[str]
-    ) -> None:
+    def __init__(self, objective: Objective, own: Sequence[MicroBatch], weighting: Weighting) -> None:
+        group, label_names = objective.placed.mesh.data, objective.label_names
         self.group, self.own = group, own
         summaries = [
             Summary(
@@ -39,6 +40,7 @@ class Survey:
                 rival_counts=[rival.count(each.batch, each.size) for rival in weighting.rivals],
                 # The examples of a flattened batch follow each other, without padding.
                 widths=widths_of(each.batch) if example_count(each.batch) >= each.size else {},
+                paddings=[] if weighting.paddings is None else likely_paddings([each.batch], objective.padding_id),
             )
             for index, each in enumerate(own)
         ]

@@ -5,18 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 
 from anychip.batching.steps import MicroBatch
 from anychip.batching.tensors import Batch, example_count
 from anychip.checks.auxiliary_watch import AuxiliaryWatch
+from anychip.checks.candidates import candidates, likely_paddings, may_count_by_class, without_padding
 from anychip.checks.cross_entropy_watch import CrossEntropyWatch
 from anychip.checks.objective import Objective
 from anychip.checks.probe import PassFailed, Probe, decide
 from anychip.checks.samples import Sample, collated_again, pooled, samples, telling_apart
 from anychip.checks.survey import Survey
-from anychip.checks.weighting import Weighting, candidates, may_count_by_class
+from anychip.checks.weighting import OVER_VALUES, Weighting
 from anychip.checks.width_check import WidthVerdict, check_widths
 from anychip.errors import warn
 
@@ -24,20 +26,29 @@ from anychip.errors import warn
 _NEARLY_A_SUM = 0.05
 #: A rival that has tied is tried again once it differs this many times as much.
 _FURTHER, _ROUNDING = 3, 1e-9
+#: Rows also end in repeats by chance, and each value that is tried costs a probe.
+_MOST_PADDINGS = 4
+#: Padding is tried on a step's real examples, since a sample may have lost it.
+_NO_FIRST_RIVALS = ("sum", *OVER_VALUES)
 
 
 def probe_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting | None:
     """All ranks call this, each with its batches that have labels. Gives `None` if no rank has any."""
-    mesh = objective.placed.mesh
-    everyone = mesh.data.all_gather_object(pooled(batches))
-    if (batch := pooled([theirs for theirs in everyone if theirs is not None])) is None:
+    mesh, padding_id = objective.placed.mesh, objective.padding_id
+    pools = [each for each in mesh.data.all_gather_object(pooled(batches, padding_id)) if each is not None]
+    if (batch := pooled(pools, padding_id)) is None:
         return None
     collated = collated_again(batches, objective.collate, mesh)
-    choices = candidates(collated.full if collated else batch, objective.label_names)
+    custom_loss = objective.label_rules.custom_loss
+    choices = candidates(collated.full if collated else batch, objective.label_names, custom_loss)
+    if custom_loss:
+        shown = mesh.data.all_gather_object(likely_paddings(batches, padding_id))
+        choices += without_padding(list(dict.fromkeys(chain.from_iterable(shown)))[:_MOST_PADDINGS])
 
     def check(probe: Probe) -> Weighting:
         tried = [collated] if collated else samples(batch, choices[0].column, objective.label_rules)
-        return _best_fitting(probe, tried, choices)
+        found = _best_fitting(probe, tried, choices)
+        return replace(found, paddings=()) if custom_loss and found.exact and not collated else found
 
     return decide(objective, check, lambda found: found.exact)
 
@@ -45,20 +56,33 @@ def probe_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting
 def confirmed(objective: Objective, own: Sequence[MicroBatch], weighting: Weighting) -> tuple[Weighting, Survey]:
     """Survey a step, and try on its examples each rival that would weight it otherwise. All ranks call this."""
     while True:
-        survey = Survey(objective.placed.mesh.data, own, weighting, objective.label_names)
+        survey = Survey(objective, own, weighting)
+        if (challenged := _with_rivals_for_padding(weighting, survey)) != weighting:
+            weighting = challenged
+            continue
         for number, rival in enumerate(weighting.rivals):
             shares = [(_share(each.rival_counts[number], each.count), each) for each in survey.summaries]
             shares = sorted((pair for pair in shares if not math.isnan(pair[0])), key=lambda pair: pair[0])
             spread = shares[-1][0] - shares[0][0] if shares else 0
             if spread > _FURTHER * rival.tied_at + _ROUNDING:
                 extremes = [survey.fetch(summary) for _, summary in (shares[0], shares[-1])]
-                tried = list(telling_apart(extremes, weighting, rival))
+                tried = list(telling_apart(extremes, weighting, rival, objective.padding_id))
                 rivals = (replace(rival, tied_at=spread), *(each for each in weighting.rivals if each != rival))
                 check = partial(_settled, tried=tried, weighting=replace(weighting, rivals=rivals))
                 weighting = decide(objective, check, lambda found: found.exact)
                 break
         else:
             return weighting, survey
+
+
+def _with_rivals_for_padding(weighting: Weighting, survey: Survey) -> Weighting:
+    """A custom loss may mask padding by its value, which is known only once a step shows it."""
+    known = weighting.paddings or ()
+    shown = dict.fromkeys(padding for summary in survey.summaries for padding in summary.paddings)
+    new = [padding for padding in shown if padding not in known][: _MOST_PADDINGS - len(known)]
+    if not new:
+        return weighting
+    return replace(weighting, paddings=(*known, *new), rivals=(*weighting.rivals, *without_padding(new)))
 
 
 def find_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting | None:
@@ -139,7 +163,7 @@ def _best_fitting(probe: Probe, tried: Iterable[Sample], choices: list[Weighting
         best = fitting[0] if fitting[0] in watched else min(fitting, key=lambda c: (not c.is_usual, compared.error(c)))
         # The watch saw how this column counts, so nothing is left to decide about it.
         others = [each for each in choices if each != best and not (best in watched and each.column == best.column)]
-        rivals = tuple(each for each in others if each.unit != "sum" and compared.leaves_open(each))
+        rivals = tuple(each for each in others if each.unit not in _NO_FIRST_RIVALS and compared.leaves_open(each))
         return replace(best, exact=True, rivals=rivals, evidence=str(sample))
     return likeliest
 
@@ -165,5 +189,6 @@ def _settled(probe: Probe, tried: Sequence[Sample], weighting: Weighting) -> Wei
         if (best := next(filter(compared.fits, (weighting, *weighting.rivals)), None)) is None:
             return weighting.judged(False)
         rivals = tuple(each for each in weighting.rivals if each != best and compared.leaves_open(each))
-        return replace(best, exact=True, rivals=rivals, tied_at=0.0, evidence=f"{weighting.evidence}, then {sample}")
+        evidence = f"{weighting.evidence}, then {sample}"
+        return replace(best, exact=True, rivals=rivals, tied_at=0.0, evidence=evidence, paddings=weighting.paddings)
     return weighting.judged(None)

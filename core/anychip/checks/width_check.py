@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch
 
-from anychip.batching.tensors import Batch, Columns, example_count, take_examples
+from anychip.batching.tensors import Batch, Columns, example_count, take_examples, tensor_columns
 from anychip.batching.widths import Filling, Widths, widest, widths_of
 from anychip.checks.objective import Objective
 from anychip.checks.probe import PassFailed, Probe, decide
@@ -109,8 +109,7 @@ def _tried(objective: Objective, survey: Survey, batch: Columns, step: Widths, k
 
 
 def _filling(objective: Objective, survey: Survey, batch: Batch, columns: set[str], known: Filling) -> Filling:
-    in_config = getattr(getattr(objective.placed.model, "config", None), "pad_token_id", None)
-    filling = replace(known, token=(in_config or 0) if objective.pad_token is None else objective.pad_token)
+    filling = replace(known, token=objective.padding_id)
     for each in survey.own:
         filling = filling.seen_in(each.batch, columns)
     filling = reduce(Filling.merged, survey.group.all_gather_object(filling))
@@ -121,7 +120,7 @@ def _filling(objective: Objective, survey: Survey, batch: Batch, columns: set[st
 
 
 def _longest(batch: Columns, columns: set[str], filling: Filling) -> int:
-    size = example_count(batch)
-    padded = [name for name in columns if "labels" not in name and len(batch.get(name, ())) == size]
-    lengths = (batch[name].ne(filling.value(name)).flatten(1).sum(1) for name in padded)
+    size, tensors = example_count(batch), tensor_columns(batch)
+    padded = [name for name in columns if "labels" not in name and len(tensors.get(name, ())) == size]
+    lengths = (tensors[name].ne(filling.value(name)).flatten(1).sum(1) for name in padded)
     return int(sum(lengths, torch.zeros(size)).argmax())

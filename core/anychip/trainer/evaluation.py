@@ -17,8 +17,9 @@ from anychip.batching.padding import Padding
 from anychip.batching.prepared_loader import PreparedLoader, own_or_filler
 from anychip.batching.steps import MicroBatch, Step, StepSource
 from anychip.batching.tensors import Batch, map_tensors, to_host
+from anychip.checks.candidates import CountsByUnit
 from anychip.checks.padding_check import choose_padding, shapes_agree
-from anychip.checks.weighting import CountsByUnit, Weighting, unlabelled
+from anychip.checks.weighting import Weighting, unlabelled
 from anychip.checks.weighting_check import find_weighting
 from anychip.runtime.step.active_speedups import ActiveSpeedups
 from anychip.runtime.step.memory_limit import MemoryLimit
@@ -168,8 +169,8 @@ class EvaluationLoop:
     def _predict(self, micro_batch: MicroBatch, padding: Padding) -> tuple[BatchLoss | None, Outputs]:
         """Compute one micro-batch's loss and outputs, on the host."""
         trainer, include, batch = self._trainer, self._settings.include_for_metrics, micro_batch.batch
-        self._limit.in_hand, by_class = micro_batch, self._objective.label_rules.custom_loss
-        counts = CountsByUnit(batch, micro_batch.size, trainer.label_names, by_class=by_class)
+        self._limit.in_hand, custom_loss = micro_batch, self._objective.label_rules.custom_loss
+        counts = CountsByUnit(batch, micro_batch.size, trainer.label_names, custom_loss=custom_loss)
         if len(self._sample) < _SAMPLED_BATCHES and not unlabelled(batch, trainer.label_names):
             self._sample.append(map_tensors(torch.clone, batch))
         inputs = batch[getattr(trainer.model, "main_input_name", "input_ids")] if "inputs" in include else None

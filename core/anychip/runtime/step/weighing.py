@@ -62,7 +62,7 @@ class Weigher:
         if (widths := self._findings.widths) and widths.widens:
             # Padding may add labels that count, or move a first one to where it is predicted.
             own = self._widened(list(own), widest(each.widths for each in survey.summaries))
-            survey = Survey(group, own, weighting, self._objective.label_names)
+            survey = Survey(self._objective, own, weighting)
         counted = [each for each in survey.summaries if each.count]
         if not (counted and any(each.has_labels for each in survey.summaries)):
             return []
