@@ -108,3 +108,15 @@ def test_a_script_with_its_own_classes_and_spawned_workers_equals_the_oracle():
     assert "--precision" in done.stdout.splitlines()[-1]
     assert "asks for 'bf16', but --precision wins" in done.stderr
     assert NO_TRAINER not in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_a_script_has_a_process_group_once_it_has_its_arguments():
+    Path("job.py").write_text(
+        "import torch, transformers\n"
+        "transformers.TrainingArguments('out')\n"
+        "torch.distributed.all_reduce(total := torch.ones(()))\n"
+        "print(f'{total:.0f} ranks')\n"
+    )
+    assert run("--nproc", "2", "job.py").stdout.count("2 ranks") == 2

@@ -6,10 +6,11 @@ import transformers
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 import anychip
-from distributed import RANK, each
+from distributed import FULL, RANK, ZERO, each
 from distributed.cases import case
 from support import oracle
 from support.self_scaled import SELF_SCALED, by_the_gathered_count, by_the_ranks
+from support.subclasses import with_a_critic
 from support.tasks import CAUSAL, CLASSIFY, Stream, collate
 from support.trainers import build, extended, logged, plain
 
@@ -87,3 +88,40 @@ def reentrant_checkpointing_may_be_turned_on_again_in_each_step():
     build(model, extended(), examples, TurnsItOn).train()
     oracle.train(expected, examples, 8)
     oracle.assert_same_weights(model, expected)
+
+
+@case(2)
+def a_second_trained_model_is_averaged_over_the_ranks():
+    args, results = {**STOCK, "gradient_accumulation_steps": 2}, []
+    for base in (transformers.Trainer, anychip.Trainer):
+        trainer, critic = with_a_critic(base, CLASSIFY.model("bert"), plain(**args), CLASSIFY.rows(32))
+        trainer.train()
+        results.append(torch.nn.ModuleList([trainer.model, critic]))
+    oracle.assert_same_weights(*results, 1e-6)
+
+
+@case(2, **each({"full": FULL, "zero": ZERO}))
+def a_second_model_trains_as_under_data_parallel(layout):
+    outputs = []
+    for settings in ({}, layout):
+        trainer, critic = with_a_critic(
+            anychip.Trainer, CLASSIFY.model("bert"), extended(**settings), CLASSIFY.rows(16)
+        )
+        trainer.train()
+        outputs.append(trainer.accelerator.get_state_dict(critic))
+    torch.testing.assert_close(*outputs)
+
+
+@case(2)
+def ranks_stay_equal_when_all_skip_a_steps_last_micro_batch():
+    class Skipping(anychip.Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            if self.accelerator.sync_gradients:
+                return model(**inputs).loss.detach() * 0
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    trainer = build(CLASSIFY.model("bert"), extended(gradient_accumulation_steps=2), CLASSIFY.rows(16), Skipping)
+    trainer.train()
+    first, second = trainer.runtime.collectives.all_gather_object(trainer.model.classifier.weight.detach())
+    assert torch.equal(first, second)
+    assert not torch.equal(first, CLASSIFY.model("bert").classifier.weight)

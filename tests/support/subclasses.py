@@ -1,10 +1,12 @@
 """Trainers as users write them, which are tried both in one process and in several."""
 
+import torch
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.utils.data import SequentialSampler
 
 import anychip
 from support.tasks import CAUSAL, collate
+from support.trainers import build
 
 
 class From2023:
@@ -71,3 +73,27 @@ def preference_loss(model, batch):
 class Preferring(anychip.Trainer):
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         return preference_loss(model, inputs)
+
+
+def with_a_critic(base, model, args, rows, **keywords):
+    """A Trainer that also trains `critic`, which its loss calls, with an optimizer of its own."""
+
+    class WithACritic(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            return outputs.loss + (self.critic(outputs.logits) - 1).square().mean()
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+            self.critic_optimizer.step()
+            self.critic_optimizer.zero_grad()
+            return loss
+
+    trainer = build(model, args, rows, WithACritic, **keywords)
+    trainer.model_accepts_loss_kwargs = False
+    torch.manual_seed(1)
+    critic = torch.nn.Linear(model.config.num_labels, 1)
+    trainer.critic, trainer.critic_optimizer = trainer.accelerator.prepare(
+        critic, torch.optim.SGD(critic.parameters(), 0.1)
+    )
+    return trainer, critic

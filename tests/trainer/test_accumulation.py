@@ -136,10 +136,13 @@ def test_a_training_step_that_divides_by_the_accumulation_itself():
 
 
 def test_a_backward_pass_that_cannot_be_weighted_is_refused():
+    def differentiated(loss):
+        loss.backward()
+        return loss.detach()
+
     class Direct(anychip.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):
-            (loss := self.compute_loss(model, inputs) / self.args.gradient_accumulation_steps).backward()
-            return loss.detach()
+            return differentiated(self.compute_loss(model, inputs) / self.args.gradient_accumulation_steps)
 
     with pytest.raises(anychip.AnychipError, match=r"accelerator\.backward"):
         build(TAG.model("bert"), plain(gradient_accumulation_steps=2), TAG.rows(8), Direct).train()

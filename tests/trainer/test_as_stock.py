@@ -3,6 +3,7 @@
 import logging
 import random
 from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,8 +19,9 @@ from anychip.cli import main
 from support import oracle
 from support.faults import At, fits
 from support.self_scaled import SELF_SCALED, by_accumulation
+from support.subclasses import with_a_critic
 from support.tasks import CAUSAL, CLASSIFY, collate
-from support.trainers import ADAMW, build, extended, logged, plain
+from support.trainers import ADAMW, LIKE_THE_ORACLE, build, extended, logged, plain
 
 BOTH = (transformers.Trainer, anychip.Trainer)
 SAVING = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4}
@@ -273,3 +275,99 @@ def test_optimizer_state_that_belongs_to_no_parameter_is_resumed():
         optimizer = CountsForAll((model := CLASSIFY.model("bert")).parameters(), 0.1)
         build(model, plain(**SAVING), CLASSIFY.rows(8), optimizers=(optimizer, None)).train(resume)
         assert optimizer.state["steps"] == 4
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [({}, 1e-6), ({"fp16": True}, 5e-3)], ids=["fp32", "fp16"])
+def test_a_second_optimizer_steps_once_a_step_on_gradients_without_probes_or_scale(precision, tolerance):
+    results = []
+    for base, args in zip(BOTH, (plain(), extended(**precision)), strict=True):
+        args.gradient_accumulation_steps = 2
+        trainer, critic = with_a_critic(base, CLASSIFY.model("bert"), args, CLASSIFY.rows(16))
+        if scale := getattr(trainer, "runtime", None) and trainer.runtime._engine.precision.loss_scale:
+            scale.scale = 256.0  # No step overflows.
+        trainer.train()
+        results.append(torch.nn.ModuleList([trainer.model, critic]))
+    oracle.assert_same_weights(*results, tolerance)
+
+
+def skipping(base):
+    class Skipping(base):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            if inputs["input_ids"].sum() % 3 == 0:
+                return torch.zeros(())
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    return Skipping
+
+
+def calling_backward(base):
+    class Direct(base):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            loss = model.train()(**inputs).loss / self.args.gradient_accumulation_steps
+            loss.backward()
+            return loss.detach()
+
+    return Direct
+
+
+@pytest.mark.parametrize(("subclass", "task"), [(skipping, CLASSIFY), (calling_backward, CAUSAL)])
+def test_a_training_step_may_skip_a_batch_or_call_backward_itself(subclass, task):
+    models = [task.model("llama") for _ in BOTH]
+    for base, model in zip(BOTH, models, strict=True):
+        trainer = build(model, plain(gradient_accumulation_steps=2), task.rows(48), subclass(base))
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+    oracle.assert_same_weights(*models, 1e-6)
+
+
+class Changing(transformers.TrainerCallback):
+    def __init__(self, **changes):
+        self.changes = changes
+
+    def on_step_end(self, args, state, control, **_):
+        vars(args).update(self.changes)
+
+
+def test_a_callback_may_change_the_clipping():
+    models = [CLASSIFY.model("bert") for _ in BOTH]
+    for base, model in zip(BOTH, models, strict=True):
+        build(model, plain(), CLASSIFY.rows(12), base, callbacks=[Changing(max_grad_norm=0.01)]).train()
+    oracle.assert_same_weights(*models, 1e-6)
+
+
+def test_a_callbacks_change_of_the_accumulation_is_reported():
+    model, expected, rows = CLASSIFY.model("bert"), CLASSIFY.model("bert"), CLASSIFY.rows(12)
+    with pytest.warns(AnychipWarning, match="put back to 1"):
+        build(model, plain(), rows, callbacks=[Changing(gradient_accumulation_steps=2)]).train()
+    oracle.train(expected, rows, 4)
+    oracle.assert_same_weights(model, expected)
+
+
+@dataclass
+class OwnArguments(transformers.TrainingArguments):
+    @property
+    def effective_batch_size(self):
+        return 2 * self.per_device_train_batch_size
+
+
+def test_a_subclass_keeps_attributes_that_have_our_names():
+    class Own(transformers.Trainer):
+        def __init__(self, *values, **keywords):
+            self.tokenizer, self.plan = "words", ["warm up"]
+            super().__init__(*values, **keywords)
+            self.runtime = 0.0
+
+    args = anychip.adapt(OwnArguments)(**LIKE_THE_ORACLE)
+    trainer = build(CLASSIFY.model("bert"), args, CLASSIFY.rows(8), anychip.adapt(Own))
+    assert trainer.train().global_step == 2
+    trainer.save_model()
+    assert (trainer.tokenizer, trainer.plan, trainer.runtime) == ("words", ["warm up"], 0.0)
+    assert args.effective_batch_size == 8
+
+
+def test_the_accelerator_saves_and_keeps_a_trigger():
+    accelerator = build(CLASSIFY.model("bert"), plain()).accelerator
+    accelerator.on_main_process(accelerator.save)({"step": 3}, "own.pt")
+    assert torch.load("own.pt", weights_only=True) == {"step": 3}
+    accelerator.set_trigger()
+    assert [accelerator.check_trigger(), accelerator.check_trigger()] == [True, False]

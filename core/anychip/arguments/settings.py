@@ -24,7 +24,6 @@ class LoopSettings:
     effective_batch_size: int | None
     epochs: float
     max_steps: int
-    max_grad_norm: float
     data_parallel: DataParallelOptions
     compile: Mapping[str, object] | None
     #: The keywords for activation checkpointing, or `None` when it is off.
@@ -98,7 +97,6 @@ def read_settings(args: TrainingArguments, choices: Choices, data_ranks: int) ->
         effective_batch_size=effective,
         epochs=args.num_train_epochs,
         max_steps=args.max_steps,
-        max_grad_norm=args.max_grad_norm or 0.0,
         data_parallel=DataParallelOptions(
             find_unused_parameters=args.ddp_find_unused_parameters,
             bucket_megabytes=args.ddp_bucket_cap_mb,

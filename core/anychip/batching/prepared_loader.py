@@ -155,6 +155,11 @@ class PreparedLoader(DataLoader[Batch]):
         self.next_epoch = epoch
 
     @property
+    def base_dataloader(self) -> Iterable[Batch]:
+        """The original loader, under accelerate's name."""
+        return self._loader
+
+    @property
     def total_batch_size(self) -> int:
         """The examples in a batch over all ranks, under accelerate's name."""
         return self.layout.step_size

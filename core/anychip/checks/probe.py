@@ -65,6 +65,9 @@ class Probe:
         """The context of one pass: without dropout, in fp32 unless `mixed`, and leaving no trace but gradients."""
         objective, backend, precision = self.objective, self.placed.backend, self.placed.precision
         with restoring_rng(backend), repeatable(self.model), objective.probing(), ExitStack() as stack:
+            for other in objective.other_models:
+                stack.enter_context(repeatable(other))
+                stack.enter_context(gradients_set_aside(other.parameters()))
             stack.enter_context(precision.restoring_state() if mixed else precision.suspended())
             if self.on_host:
                 stack.enter_context(on_the_host())

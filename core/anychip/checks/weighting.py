@@ -163,6 +163,9 @@ def entry_counts(batch: Batch) -> Counter[str]:
     for name, items in named_columns(batch).items():
         for item in items if isinstance(items, list) else ():
             named = {f"{name}.{key}": each for key, each in item.items()} if isinstance(item, Mapping) else {name: item}
-            sized = (key for key, each in named.items() if isinstance(each, list | tuple) or getattr(each, "ndim", 0))
-            counts.update({key: len(named[key]) for key in sized})
+            counts.update({key: len(each) for key, each in named.items() if _has_entries(each)})
     return counts
+
+
+def _has_entries(item: object) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0

@@ -124,6 +124,10 @@ class PlacedModel:
                 weights.update({name: aliases[weight] for name, weight in weights.items() if weight in aliases})
             yield
 
+    def expect_no_averaging(self) -> None:
+        """Note that the latest forward pass has had no backward pass."""
+        self._use.averaged = False
+
     def take_averaged(self) -> set[torch.Tensor]:
         """The weights whose gradients backward has averaged in this step.
 

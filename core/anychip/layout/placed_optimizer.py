@@ -120,7 +120,7 @@ def place_optimizer(
     """Point the optimizer at the placed weights, choose its kernels, and shard its state. All ranks call this."""
     owners: dict[torch.Tensor, PlacedModel] = {}
     for placed in models:
-        _follow_replaced_weights(optimizer, placed)
+        follow_replaced_weights(optimizer, placed)
         owners.update(dict.fromkeys(placed.model.parameters(), placed))
     is_usual = has_usual_state(optimizer)
     if mesh.shards_models:
@@ -174,7 +174,7 @@ def already_placed(optimizer: torch.optim.Optimizer, mesh: Mesh) -> PlacedOptimi
     return placed if placed and placed.mesh is mesh else None
 
 
-def _follow_replaced_weights(optimizer: torch.optim.Optimizer, placed: PlacedModel) -> None:
+def follow_replaced_weights(optimizer: torch.optim.Optimizer, placed: PlacedModel) -> None:
     names = {weight: name for name, weight in placed.model.named_parameters()}
     for group in optimizer.param_groups:
         for index, old in enumerate(group["params"]):

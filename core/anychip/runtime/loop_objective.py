@@ -1,8 +1,8 @@
 """Presents a hand-written loop's batch and loss function to the engine."""
 
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import CellType
@@ -14,7 +14,6 @@ from anychip.batching.prepared_loader import CurrentBatch
 from anychip.batching.steps import MicroBatch
 from anychip.batching.tensors import IGNORED, Batch, Columns, example_count, map_tensors, tensors_in
 from anychip.checks.objective import Objective
-from anychip.checks.probe import gradients_set_aside, repeatable
 from anychip.checks.weighting import class_labels
 from anychip.errors import SettingError
 
@@ -41,14 +40,6 @@ class LoopObjective(Objective):
             return type(self.given)(columns)
         values = iter(columns.values())
         return columns if isinstance(self.given, Mapping) else _map_columns(lambda _: next(values), self.given)
-
-    @contextmanager
-    def probing(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for model in self.other_models:
-                undo.enter_context(repeatable(model))
-                undo.enter_context(gradients_set_aside(model.parameters()))
-            yield
 
 
 def identity_of(function: LossFunction | None) -> Hashable:

@@ -1,14 +1,17 @@
 """The part of accelerate's `Accelerator` that trainers and callbacks use, answered by the runtime."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import DataLoaderConfiguration, extract_model_from_parallel
+from safetensors.torch import save_file
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from anychip.arguments.choices import refuse
@@ -17,11 +20,15 @@ from anychip.batching.step_layout import StepLayout
 from anychip.batching.steps import Loader
 from anychip.batching.tensors import Batch, leaves, map_tensors
 from anychip.contracts import Reduction
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_model import StateDict
+from anychip.layout.placed_optimizer import follow_replaced_weights
+from anychip.layout.placing import SUCCESSOR
 from anychip.runtime.step.update import average_gradients
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import BaseTrainer
 from anychip.trainer.placement import ModelPlacement
+from anychip.trainer.side_models import SideOptimizer
 from anychip.trainer.trainer_data import TrainerData
 
 T = TypeVar("T")
@@ -81,7 +88,7 @@ class AcceleratorFacade:
         self.backward_calls = 0
         #: Whether the loop has averaged and unscaled the gradients.
         self.gradients_are_final = False
-        self._divisor = 1
+        self._divisor, self._is_triggered = 1, False
 
     def __getattr__(self, name: str) -> Any:
         if name in _LOADING_FACTS:
@@ -94,6 +101,10 @@ class AcceleratorFacade:
     def mixed_precision(self) -> str:
         name = self._binding.runtime.precision
         return "no" if name == "fp32" else name
+
+    @property
+    def native_amp(self) -> bool:
+        return self.mixed_precision != "no"
 
     @property
     def gradient_accumulation_steps(self) -> int:
@@ -117,7 +128,18 @@ class AcceleratorFacade:
     def _prepare(self, thing: object) -> object:
         if isinstance(thing, DataLoader):
             return self._data.prepare(thing, by_accelerator=True)
+        if isinstance(thing, Optimizer):
+            return self.prepare_optimizer(thing)
         return self.prepare_model(thing) if isinstance(thing, nn.Module) else thing
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: object = None) -> Optimizer:
+        """The loop steps the trained model's optimizer itself, so only another's is wrapped."""
+        weights = {getattr(weight, SUCCESSOR, weight) for weight in optimized_weights(optimizer)}
+        if isinstance(optimizer, SideOptimizer) or not weights.isdisjoint(self._trainer.model.parameters()):
+            return optimizer
+        for placed in self._placement.side_models.placed.values():
+            follow_replaced_weights(optimizer, placed)
+        return SideOptimizer(optimizer, lambda: self.sync_gradients, self._binding.engine.precision)
 
     def prepare_data_loader(self, loader: Loader) -> object:
         return self._prepare(loader)
@@ -221,6 +243,25 @@ class AcceleratorFacade:
             return torch.cat([padding, tensor] if pad_first else [tensor, padding], dim)
 
         return map_tensors(pad, data)
+
+    def set_trigger(self) -> None:
+        self._is_triggered = True
+
+    def check_trigger(self) -> bool:
+        """Whether any rank has set the trigger since it was last checked. All ranks call this."""
+        own, self._is_triggered = self._is_triggered, False
+        return any(self._binding.runtime.collectives.all_gather_object(own))
+
+    def on_main_process(self, function: Callable[..., T]) -> Callable[..., T | None]:
+        return function if self.is_main_process else lambda *_, **__: None
+
+    def on_local_main_process(self, function: Callable[..., T]) -> Callable[..., T | None]:
+        return function if self.is_local_main_process else lambda *_, **__: None
+
+    def save(self, value: Any, file: str | os.PathLike[str], safe_serialization: bool = False) -> None:
+        """Write from rank 0."""
+        if self.is_main_process:
+            (save_file if safe_serialization else torch.save)(value, os.fspath(file))
 
     def print(self, *values: object, **keywords: Any) -> None:
         if self.is_local_main_process:

@@ -5,7 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, ClassVar, TypeVar, cast, get_args
 
 import torch
 import transformers
@@ -57,9 +57,17 @@ def _adapted_arguments(cls: type) -> type:
     if declaring is not cls:  # It may have its own constructor, which a generated one would replace.
         return _subclass(cls, (cls, _adapted(declaring)), __reduce_ex__=_reduce)
     # Where both have a field, theirs is found last and wins, with its default.
-    adapted = _subclass(cls, (cls, TrainingArguments), __reduce_ex__=_reduce)
+    adapted = _subclass(cls, (cls, TrainingArguments), __reduce_ex__=_reduce, __annotations__=_not_fields(cls))
     is_generated = inspect.getfile(inspect.unwrap(inspect.getattr_static(cls, "__init__"))) == "<string>"
     return dataclasses.dataclass(repr=False, init=is_generated)(adapted)
+
+
+def _not_fields(cls: Any) -> dict[str, object]:
+    """Annotations that keep our constructor from setting a property or a method of theirs that has a keyword's name."""
+    added = TrainingArguments.__dataclass_fields__.keys() - cls.__dataclass_fields__.keys()
+    return {
+        name: ClassVar for name in added if hasattr(cls, name) and not hasattr(transformers.TrainingArguments, name)
+    }
 
 
 def _reduce(args: object, protocol: int) -> object:
@@ -92,8 +100,9 @@ def _adapted_trainer(cls: Any) -> type:
         _prepare_for_their_constructor(self, given.get(place))
         by_place = [given.pop(at) for at in range(len(values))]
         super(adapted, self).__init__(*by_place, **given)
-        self._argument_binding.tells_accelerate = True
-        tell_accelerate(engine_of(self.runtime).mesh.processes, self.runtime.device)
+        binding = self._argument_binding
+        binding.tells_accelerate = True
+        tell_accelerate(binding.engine.mesh.processes, binding.runtime.device)
 
     adapted: Any = _subclass(cls, (cls, Trainer), __init__=construct)
     return adapted  # type: ignore[no-any-return]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from anychip.layout.placing import move_to_device
 from anychip.runtime.step.memory_limit import explaining_out_of_memory
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import BaseTrainer
+from anychip.trainer.side_models import SideModels
 
 
 class ModelPlacement:
@@ -19,8 +20,7 @@ class ModelPlacement:
         self._trainer, self._binding = trainer, binding
         self._passed_optimizer = passed_optimizer
         self._placed: PlacedModel | None = None
-        #: Models that a subclass has prepared beside the trained one, such as a reference or a teacher.
-        self._others: dict[nn.Module, PlacedModel] = {}
+        self.side_models = SideModels(trainer)
         #: The most examples in a pass, for "training" and "evaluation", once more have run out of memory.
         self.examples_that_fit: dict[str, int] = {}
 
@@ -49,8 +49,8 @@ class ModelPlacement:
         """Place the trained model or another. All ranks call this together."""
         if model is self._trainer.model:
             self.placed()
-        elif model not in self._others:
-            self._others[model] = self._binding.engine.place_model(model)
+        elif model not in self.side_models.placed:
+            self.side_models.placed[model] = self._binding.engine.place_model(model)
 
     def forget(self) -> None:
         self._placed = None
@@ -59,10 +59,7 @@ class ModelPlacement:
     def running(self) -> Iterator[None]:
         """The backend's context for training or evaluation."""
         placed = self.placed()
-        with explaining_out_of_memory(placed.backend), placed.running(), ExitStack() as others:
-            for model, other in self._others.items():
-                others.enter_context(other.running())
-                others.enter_context(placed.precision.autocast_forward(model))
+        with explaining_out_of_memory(placed.backend), placed.running(), self.side_models.running():
             yield
 
 

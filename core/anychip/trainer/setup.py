@@ -76,7 +76,7 @@ class RunSetup:
         assert state.optimizer is not None
         log = TrainingLog(trainer, binding, record.tally)
         step = TrainerStep(
-            TrainerObjective.of(trainer, state.model, loader), binding, state.optimizer, record, log.watch
+            TrainerObjective.of(trainer, self.placement, loader), binding, state.optimizer, record, log.watch
         )
         until.enter_context(self.placement.running())
         self._prepare_callbacks(loader, duration, trial)

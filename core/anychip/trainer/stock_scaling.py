@@ -1,7 +1,9 @@
 """Finds whether a subclass scales its loss for the full step itself, and so must run as under the stock loop."""
 
+import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -36,6 +38,8 @@ def why_scaled_as_stock(objective: TrainerObjective, batch: Batch, *, may_probe:
         return None
     if accumulates and not all(map(_divides_or_delegates, own_versions(trainer, "training_step"))):
         return "training_step neither calls the stock one nor names the accumulation, so its scale is not known"
+    if any(map(_calls_backward_itself, own_versions(trainer, "training_step"))):
+        return "training_step calls loss.backward(), so its loss cannot be weighted"
     is_custom = function is not None or overrides(trainer, "compute_loss")
     return _probe_of_scale(objective, batch) if may_probe and is_custom and declared is None else None
 
@@ -46,6 +50,11 @@ def _divides_or_delegates(step: object) -> bool:
     if any(name.endswith(("training_step", "gradient_accumulation_steps")) for name in names):
         return True
     return hasattr(step, "__wrapped__") and _divides_or_delegates(step.__wrapped__)
+
+
+def _calls_backward_itself(step: Any) -> bool:
+    names = getattr(getattr(inspect.unwrap(step), "__code__", None), "co_names", ())
+    return "backward" in names and "accelerator" not in names
 
 
 def _probe_of_scale(objective: TrainerObjective, batch: Batch) -> str | None:
@@ -73,9 +82,11 @@ def _probe_of_scale(objective: TrainerObjective, batch: Batch) -> str | None:
     return decide(objective, check, lambda reason: None if reason is None else not reason) or None
 
 
-def _eagerly() -> AbstractContextManager[object]:
+@contextmanager
+def _eagerly() -> Iterator[None]:
     """A compiled loss is not compiled for a probe."""
-    return torch.compiler.set_stance("force_eager")
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def _settings_that_divide_a_step(trainer: BaseTrainer) -> dict[str, _Holders]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -115,27 +115,39 @@ class Trainer(PrivateOverrides):
         # The runtime shards, so the stock constructor must not prepare to.
         with replaced(args, fsdp=[]):
             super().__init__(model=model, args=args, optimizers=optimizers, **given)
-        self.runtime.backend.seed(binding.settings().seed)
+        binding.runtime.backend.seed(binding.settings().seed)
         self._stock_attributes = vars(self).keys() - theirs
         binding.engine.trainer_models.add(self.model)
         direct_tensorboard(self.callback_handler.callbacks, binding.settings().logging_dir)
 
+    # A subclass of the stock Trainer may have attributes of these names, which then stay its own.
+
     @property
     def runtime(self) -> Runtime:
-        return self._argument_binding.runtime
+        return cast(Runtime, vars(self)["runtime"]) if "runtime" in vars(self) else self._argument_binding.runtime
+
+    @runtime.setter
+    def runtime(self, own: Any) -> None:
+        vars(self)["runtime"] = own
 
     @property
     def plan(self) -> Plan:
         """The runtime's decisions and the Trainer's own, each with its reason."""
-        return self._argument_binding.plan
+        return cast(Plan, vars(self)["plan"]) if "plan" in vars(self) else self._argument_binding.plan
+
+    @plan.setter
+    def plan(self, own: Any) -> None:
+        vars(self)["plan"] = own
 
     @property
     def tokenizer(self) -> Any:
-        return self.processing_class
+        return vars(self).get("tokenizer", self.processing_class)
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
-        self.processing_class = tokenizer
+        # The constructor would overwrite a `processing_class` that was set before it.
+        is_own = "tokenizer" in vars(self) or not hasattr(self, "processing_class")
+        vars(self)["tokenizer" if is_own else "processing_class"] = tokenizer
 
     def create_accelerator_and_postprocess(self) -> None:
         self.accelerator = AcceleratorFacade(self, self._argument_binding, self._trainer_data, self._model_placement)
@@ -143,11 +155,11 @@ class Trainer(PrivateOverrides):
         self.is_deepspeed_enabled = self.is_fsdp_enabled = self.is_tp_enabled = False
 
     def _read_arguments(self, *, keep_plan: bool = False) -> None:
-        plan = self.plan
-        self._argument_binding.read(self.args, keep_plan=keep_plan)
-        if self.plan is not plan:
+        binding, before = self._argument_binding, self._argument_binding.plan
+        binding.read(self.args, keep_plan=keep_plan)
+        if binding.plan is not before:
             self._trainer_data.reset()
-            self._resume_changes = ResumeChanges(self.plan)
+            self._resume_changes = ResumeChanges(binding.plan)
 
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> AbstractContextManager[None]:
         """Nothing: the model's forward pass enters autocast itself."""
@@ -187,7 +199,7 @@ class Trainer(PrivateOverrides):
 
     def training_step(self, model: torch.nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> torch.Tensor:
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
-            self.runtime.backend.release_memory()  # The stock step knows only torch's own devices.
+            self._argument_binding.runtime.backend.release_memory()  # The stock step knows only torch's devices.
         # The stock step divides for itself, whatever calls it.
         with self.accelerator.dividing_by(1), sparing_a_change_of_mode(model):
             return super().training_step(model, inputs, num_items_in_batch)
@@ -222,9 +234,9 @@ class Trainer(PrivateOverrides):
             iter(dataloader)  # The stock loop would, which moves the random generator on.
             return EvalLoopOutput(None, None, {}, 0)  # type: ignore[arg-type]
         binding, placement = self._argument_binding, self._model_placement
-        placed, loader = placement.placed(), self._trainer_data.prepare(dataloader, by_accelerator=False)
+        loader = self._trainer_data.prepare(dataloader, by_accelerator=False)
         loss_only = binding.settings().prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        objective = evaluation_objective(TrainerObjective.of(self, placed, loader), loss_only, ignore_keys)
+        objective = evaluation_objective(TrainerObjective.of(self, placement, loader), loss_only, ignore_keys)
         loop = EvaluationLoop(objective, binding, placement, self._loop.evaluation_stops_for if self._loop else None)
         return loop.run(loader, description == "Prediction", metric_key_prefix)
 
@@ -238,25 +250,25 @@ class Trainer(PrivateOverrides):
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _write_model(self, output_dir: str | os.PathLike[str] | None, *, waits: bool) -> None:
-        model, private = self.model, PrivateCalls(self)
+        model, private, runtime = self.model, PrivateCalls(self), self._argument_binding.runtime
         writes, sharded = self.args.should_save, sharding_record(model) is not None
         wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
         state = None
-        if sharded or (writes and (wrapped or self.runtime.backend.capabilities.lazy)):  # No memory to write from.
+        if sharded or (writes and (wrapped or runtime.backend.capabilities.lazy)):  # No memory to write from.
             unread = () if overrides(self, "_save") else unsaved_base_weights(model)
             placed = self._model_placement.placed() if sharded else self._argument_binding.engine.as_it_is(model)
             state = placed.full_state_dict(keep=writes, without=unread)
         if writes:
             if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
                 state = untied(state or model.state_dict())
-            with self.runtime.catch_signals(), saving_arguments(self), saving_on_this_rank(model):
+            with runtime.catch_signals(), saving_arguments(self), saving_on_this_rank(model):
                 private.save(os.fspath(output_dir or private.run_folder(None)), state)
         if sharded and waits:
-            self.runtime.collectives.barrier()
+            runtime.collectives.barrier()
 
     @property
     def _has_results(self) -> bool:
-        return self.runtime.backend.capabilities.real_results
+        return self._argument_binding.runtime.backend.capabilities.real_results
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._has_results:

@@ -12,27 +12,31 @@ from anychip.batching.prepared_loader import PreparedLoader
 from anychip.batching.steps import on_copies
 from anychip.batching.tensors import Batch
 from anychip.checks.objective import Objective, label_rules_for
-from anychip.layout.placed_model import PlacedModel
 from anychip.trainer.compat.base_trainer import BaseTrainer, has_stock_loss, overrides
 from anychip.trainer.compat.private_calls import PrivateCalls
 from anychip.trainer.modes import is_training
 from anychip.trainer.own_counters import restoring_counters
+from anychip.trainer.placement import ModelPlacement
+from anychip.trainer.side_models import SideModels
 
 
 @dataclass(kw_only=True)
 class TrainerObjective(Objective):
     trainer: BaseTrainer
+    side_models: SideModels
     #: The arguments of `prediction_step`.
     prediction_loss_only: bool = True
     ignore_keys: list[str] | None = None
 
     @classmethod
-    def of(cls, trainer: BaseTrainer, placed: PlacedModel, loader: PreparedLoader) -> "TrainerObjective":
+    def of(cls, trainer: BaseTrainer, placement: ModelPlacement, loader: PreparedLoader) -> "TrainerObjective":
         """The objective of training, from which an evaluation derives its own."""
         own_loss = trainer.compute_loss_func or trainer.label_smoother
         return cls(
             trainer=trainer,
-            placed=placed,
+            placed=placement.placed(),
+            side_models=placement.side_models,
+            other_models=[model for model in placement.side_models.placed if model is not trainer.model],
             optimizer=trainer.optimizer,
             label_names=trainer.label_names,
             label_rules=label_rules_for(trainer.model, custom_loss=not has_stock_loss(trainer)),
@@ -72,5 +76,9 @@ class TrainerObjective(Objective):
     @contextmanager
     def probing(self) -> Iterator[None]:
         trainer = self.trainer
-        with restoring_counters(trainer, but=trainer._stock_attributes), replaced(trainer, log=lambda *_, **__: None):
+        with (
+            restoring_counters(trainer, but=trainer._stock_attributes),
+            replaced(trainer, log=lambda *_, **__: None),
+            self.side_models.unaveraged(),
+        ):
             yield

@@ -15,7 +15,8 @@ from anychip.batching.prepared_loader import first_of_any_rank
 from anychip.batching.step_layout import StepLayout
 from anychip.batching.steps import MicroBatch, Step
 from anychip.batching.tensors import Batch, tensors_in
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, warn
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_optimizer import PlacedOptimizer
 from anychip.runtime.step.findings import Findings
 from anychip.runtime.step.skipped_steps import SkipWatch
@@ -56,6 +57,7 @@ class TrainerStep(StepListener):
         self._optimizer, self._left_out = optimizer, LeftOutWeights(self._placed.model, optimizer.optimizer)
         self._operations: dict[object, float] = {}
         self._counts_its_own_operations = overrides(self._trainer, "floating_point_ops")
+        self._has_own_step = overrides(self._trainer, "training_step")
         #: Whether the latest step ran out of memory and was redone.
         self.was_split = False
         #: The rate that the latest step used.
@@ -93,16 +95,27 @@ class TrainerStep(StepListener):
         size_before = limit.size
         if self._trainer.optimizer is not self._optimizer.optimizer:
             self._follow_the_optimizer()
+        self._keep_the_accumulation()
         self._optimizer.finish_loading()
         set_optimizer_mode(self._optimizer.optimizer, training=True)
         if self._scales_as_stock:
             verdict = self._run_as_stock(step)
         else:
-            verdict = self._step.run(step.micro_batches, self._run_weighted, self._settings.max_grad_norm)
+            verdict = self._step.run(step.micro_batches, self._run_weighted, self._trainer.args.max_grad_norm)
         if verdict is None:
             self._advance_schedule(True)
         self.was_split = limit.size != size_before
         return verdict
+
+    def _keep_the_accumulation(self) -> None:
+        """Undo a callback's change, by which a subclass would go on to divide."""
+        args, kept = self._trainer.args, self._settings.accumulation
+        if args.gradient_accumulation_steps != kept:
+            warn(
+                f"gradient_accumulation_steps was changed during training, and is put back to {kept}, since a run "
+                "keeps the size of its steps. For another size, call train() again."
+            )
+            args.gradient_accumulation_steps = kept
 
     def _follow_the_optimizer(self) -> None:
         """Take up the optimizer that a callback has put in the place of ours."""
@@ -126,7 +139,7 @@ class TrainerStep(StepListener):
             with scaling_as_stock(trainer):
                 return self._training_step(module, batch, items, needs_weight=self._current.is_filler)
 
-        return self._step.run(step.micro_batches, run_micro_batch, self._settings.max_grad_norm)
+        return self._step.run(step.micro_batches, run_micro_batch, trainer.args.max_grad_norm)
 
     def _run_weighted(self, module: nn.Module, batch: Batch) -> torch.Tensor:
         trainer, placed, weight = self._trainer, self._placed, self._current.weight
@@ -140,13 +153,25 @@ class TrainerStep(StepListener):
 
     def _training_step(self, module: nn.Module, batch: Batch, items: ItemCount, needs_weight: bool) -> torch.Tensor:
         trainer, calls = self._trainer, self._trainer.accelerator.backward_calls
+        before = self._gradient_versions()
         loss = trainer.training_step(module, batch, items)
-        if calls == trainer.accelerator.backward_calls and (needs_weight or self._placed.precision.loss_scale):
+        if calls != trainer.accelerator.backward_calls:
+            return loss
+        if before is not None and before == self._gradient_versions():  # It has skipped the batch.
+            self._placed.expect_no_averaging()
+        elif needs_weight or self._placed.precision.loss_scale:
             raise AnychipError(
                 "training_step did not call self.accelerator.backward(loss), which weights and scales the "
                 "loss. Call that in place of loss.backward()."
             )
         return loss
+
+    def _gradient_versions(self) -> list[int | None] | None:
+        """What changes with any backward pass, where a subclass may have run one of its own."""
+        if not self._has_own_step:
+            return None
+        gradients = (weight.grad for weight in optimized_weights(self._optimizer.optimizer))
+        return [None if each is None else self._placed.sharding.local(each)._version for each in gradients]
 
     def _step_divides_loss(self) -> bool:
         trainer = self._trainer
