@@ -104,7 +104,7 @@ def test_precision_follows_the_chip(mac):
 def test_half_precision_never_reaches_the_fused_attention_kernel(mac, monkeypatch):
     mac()
     expected = oracle.evaluate(CLASSIFY.model("llama"), CLASSIFY.rows(4))
-    fused = mock.create_autospec(torch.nn.functional.scaled_dot_product_attention)
+    fused = mock.Mock(__name__="scaled_dot_product_attention")
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", fused)
     rows, args = CLASSIFY.rows(4), extended(bf16=True, verify=False)
     trainer = build(CLASSIFY.model("llama").bfloat16(), args, rows)
