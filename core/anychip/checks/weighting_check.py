@@ -10,7 +10,7 @@ from itertools import chain
 import torch
 
 from anychip.batching.steps import MicroBatch
-from anychip.batching.tensors import Batch, example_count
+from anychip.batching.tensors import Batch, example_count, is_table
 from anychip.checks.auxiliary_watch import AuxiliaryWatch
 from anychip.checks.candidates import candidates, likely_paddings, may_count_by_class, without_padding
 from anychip.checks.cross_entropy_watch import CrossEntropyWatch
@@ -41,6 +41,8 @@ def probe_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting
     collated = collated_again(batches, objective.collate, mesh)
     custom_loss = objective.label_rules.custom_loss
     choices = candidates(collated.full if collated else batch, objective.label_names, custom_loss)
+    # Only the collator can put a step's examples together, unless its batches are tables of them.
+    may_mask_padding = custom_loss and not collated and is_table(batch, example_count(batch))
     if custom_loss:
         shown = mesh.data.all_gather_object(likely_paddings(batches, padding_id))
         choices += without_padding(list(dict.fromkeys(chain.from_iterable(shown)))[:_MOST_PADDINGS])
@@ -48,7 +50,7 @@ def probe_weighting(objective: Objective, batches: Sequence[Batch]) -> Weighting
     def check(probe: Probe) -> Weighting:
         tried = [collated] if collated else samples(batch, choices[0].column, objective.label_rules)
         found = _best_fitting(probe, tried, choices)
-        return replace(found, paddings=()) if custom_loss and found.exact and not collated else found
+        return replace(found, paddings=()) if may_mask_padding and found.exact else found
 
     return decide(objective, check, lambda found: found.exact)
 
