@@ -1,8 +1,12 @@
 """Speed-ups in several processes, whose batches differ in length."""
 
-import pytest
+import platform
 
-from distributed import ZERO, each
+import psutil
+import pytest
+import torch
+
+from distributed import FULL, ZERO, each
 from distributed.cases import case
 from support import oracle
 from support.tasks import COMPLETE
@@ -18,3 +22,16 @@ def speedups_match_the_oracle(layout):
     oracle.assert_same_weights(model, expected)
     assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(oracle.evaluate(expected, rows), abs=1e-5)
     assert {trainer.plan[f"speed-up {name}"].value for name in ("packing", "labelled_head")} == {"used"}
+
+
+@case(2)
+def full_sharding_returns_freed_tensors_to_the_system():
+    if platform.libc_ver()[0] != "glibc":
+        return
+    trainer = build(COMPLETE.model("gpt2"), extended(**FULL, speedups=True), COMPLETE.rows(8))
+    trainer.train()
+    # In the heap, those that stay would hold on to the memory between them.
+    tensors = [torch.ones(2**18) for _ in range(200)]
+    before = psutil.Process().memory_info().rss
+    del tensors[::2]
+    assert before - psutil.Process().memory_info().rss > 50 * 2**20

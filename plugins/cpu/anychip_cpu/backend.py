@@ -1,4 +1,4 @@
-"""The CPU as a device, and its thread count."""
+"""The CPU as a device, with its thread count and its allocator."""
 
 import os
 
@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from anychip.contracts import Backend, BackendContext, Capabilities
+from anychip_cpu import allocator
 from anychip_cpu.cores import allowed_cores, quota_cores
 
 
@@ -17,6 +18,7 @@ class CpuBackend(Backend):
         super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True, needs_verification=False))
         self._plan, self._options = context.plan, context.options
         self._local_size = context.processes.local_size
+        self._is_short_of_memory = allocator.is_short_of_memory(context.request, context.processes)
 
     def activate(self) -> None:
         threads, reason = self._choose_threads()
@@ -24,6 +26,9 @@ class CpuBackend(Backend):
             torch.set_num_threads(threads)
             CpuBackend._threads_set = threads
         self._plan.record("threads", threads, reason)
+        if self._is_short_of_memory and allocator.why_left_alone() is None:
+            allocator.return_freed_tensors()
+            self._plan.record("allocator", "returns freed tensors", "full sharding would fragment glibc's heap")
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         texts = ("can't allocate memory", "not enough memory", "std::bad_alloc", "Cannot allocate memory")
