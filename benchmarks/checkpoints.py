@@ -22,16 +22,17 @@ import anychip
 
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self):
-        self.saves, self.first_step = [], None
+        self.saves, self.first_step, self.save_began = [], None, None
 
     def on_step_end(self, args, state, control, **_):
         self.first_step = self.first_step or time.perf_counter()
-        if hasattr(os, "sync"):
+        if control.should_save and hasattr(os, "sync"):
             os.sync()  # So that no save pays for the one before.
-        self.step_ended = time.perf_counter()
+        self.save_began = time.perf_counter() if control.should_save else None
 
-    def on_save(self, args, state, control, **_):
-        self.saves.append(time.perf_counter() - self.step_ended)
+    def on_step_begin(self, args, state, control, **_):
+        if self.save_began:
+            self.saves.append(time.perf_counter() - self.save_began)
 
 
 def train(trainer_class, config, rows, folder, resume=None, **settings):
@@ -49,17 +50,22 @@ def table(count):
     return datasets.Dataset.from_dict({"input_ids": ids, "labels": ids[:, 0] % 2})
 
 
+def saving_in_the_background(*arguments, **keywords):
+    return anychip.Trainer(*arguments, runtime=anychip.Runtime(async_save=True), **keywords)
+
+
 def save_times(folder, rounds):
-    config, times = transformers.GPT2Config(n_layer=6, pad_token_id=0), {anychip.Trainer: [], transformers.Trainer: []}
-    for turn in range(rounds):
-        for trainer_class in list(times)[:: 1 if turn % 2 else -1]:
-            times[trainer_class] += train(trainer_class, config, table(16), folder, max_steps=2, save_steps=1).saves
+    config, trainers = transformers.GPT2Config(n_layer=6, pad_token_id=0), {"stock": transformers.Trainer}
+    trainers.update(anychip=anychip.Trainer, async_save=saving_in_the_background)
+    times = {name: [] for name in trainers}
+    for turn in range(2 * rounds):
+        for name in list(trainers)[:: 1 if turn % 2 else -1]:
+            times[name] += train(trainers[name], config, table(24), folder, max_steps=3, save_steps=2).saves
             shutil.rmtree(folder)
-    ours, stock = times.values()
-    print(f"save of 82M parameters with AdamW, median of {len(ours)}")
-    for name, seconds in {"anychip": ours, "stock": stock}.items():
-        print(f"  {name:<9}{statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
-    print(f"  ratio    {statistics.median(ours) / statistics.median(stock):.2f}")
+    print(f"training is held up by a save of 82M parameters with AdamW, median of {2 * rounds}")
+    for name, seconds in times.items():
+        median, stock = statistics.median(seconds), statistics.median(times["stock"])
+        print(f"  {name:<11}{median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), {median / stock:.2f} of stock's")
 
 
 def resume_times(folder, rounds):

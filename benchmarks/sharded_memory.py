@@ -1,4 +1,4 @@
-"""The fullest rank's private memory under full sharding, in units of the fp32 model. It needs Linux, and 4 GB of disk.
+"""The fullest rank's private memory under full sharding, in units of the fp32 model. It needs Linux, and 6 GB of disk.
 
 torchrun --standalone --nproc-per-node 4 benchmarks/sharded_memory.py
 """
@@ -39,22 +39,25 @@ class Peaks(transformers.TrainerCallback):
                 self.by_phase[phase] = max(self.by_phase.get(phase, 0), self.private() - self.before)
             time.sleep(0.005)
 
-    def on_pre_optimizer_step(self, args, state, control, **_):
-        self.phase = "training"
+    def on_step_begin(self, args, state, control, **_):
+        self.phase, self.step_began = "training", time.perf_counter()
 
     def on_step_end(self, args, state, control, **_):
-        self.phase = "saving" if control.should_save else self.phase
+        self.step_seconds = time.perf_counter() - self.step_began
+        self.phase = "a checkpoint" if control.should_save else self.phase
 
 
-def train(source, folder, steps, callbacks):
+def train(source, folder, steps, callbacks, resume=None):
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    torch.manual_seed(0)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (64, 16))]
     args = anychip.TrainingArguments(
         folder, fully_shard=True, per_device_train_batch_size=1, max_steps=steps, disable_tqdm=True
     )
     trainer = anychip.Trainer(model, args, train_dataset=rows, callbacks=callbacks)
     trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
+    trainer.train(resume)
+    return trainer
 
 
 def main():
@@ -71,8 +74,14 @@ def main():
         train(f"{folder}/tiny", f"{folder}/warm-up", 1, [])  # So that imports are not counted.
         gc.collect()
         peaks = Peaks()
-        peaks.phase = "up to the first update"
-        train(f"{folder}/large", f"{folder}/run", 2, [peaks])
+        peaks.phase = "up to the first step"
+        trainer = train(f"{folder}/large", f"{folder}/run", 2, [peaks])
+        peaks.phase = "save_model"
+        trainer.save_model(f"{folder}/final")
+        peaks.phase = trainer = None
+        gc.collect()
+        peaks.phase = "resuming"
+        train(f"{folder}/large", f"{folder}/run", 3, [peaks], resume=True)
         everyone = group.all_gather_object(dict(peaks.by_phase))
     with torch.device("meta"):
         parameters = transformers.LlamaForCausalLM(CONFIG).num_parameters()
@@ -80,6 +89,7 @@ def main():
         print(f"{group.size} ranks, {parameters / 1e6:.0f} million parameters, AdamW")
         for phase in everyone[0]:
             print(f"  {phase:<24}{max(each[phase] for each in everyone) / 4 / parameters:.2f}")
+        print(f"The last step took {peaks.step_seconds:.1f} s.")
 
 
 if __name__ == "__main__":

@@ -249,4 +249,4 @@ def test_a_hand_written_loop_gets_the_same():
 
 @pytest.mark.slow
 def test_a_slice_of_the_crash_campaign():
-    assert "8 kills" in python(ROOT / "benchmarks/crash_campaign.py", "--kills=8", "--seed=1").stdout
+    assert "12 kills" in python(ROOT / "benchmarks/crash_campaign.py", "--kills=12", "--seed=1").stdout

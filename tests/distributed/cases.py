@@ -12,6 +12,7 @@ _MODULES = (
     "data",
     "refusals",
     "faults",
+    "saving",
     "unusual",
     "speedups",
     "exactness",

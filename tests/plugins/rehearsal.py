@@ -10,6 +10,7 @@ import traceback
 from collections import Counter
 from functools import cache
 from itertools import product
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -23,6 +24,7 @@ from plugins import stand_in, stand_in_transport
 from plugins.disguises import BACKENDS, UNKNOWN, disguised_as
 from plugins.stand_in import state
 from support import oracle
+from support.saving import in_small_parts
 from support.tasks import CLASSIFY, COMPLETE, collate
 from support.trainers import ADAMW, build, extended, logged
 
@@ -108,6 +110,22 @@ def lora_resumes_with_dropout(backend, precision, **layout):
 
     folder = f"{backend}-{precision}"
     torch.testing.assert_close(run(), run(f"{folder}/checkpoint-1"), rtol=0, atol=0)
+
+
+def a_large_model_is_saved_in_parts(backend, async_save):
+    def run(resume=None):
+        saving = {"save_strategy": "no" if resume else "steps", "save_steps": 1, "async_save": async_save}
+        args = extended(output_dir=folder, max_steps=2, verify=False, **ADAMW, **saving)
+        trainer = build(COMPLETE.model("gpt2"), args, ROWS)
+        trainer.train(resume)
+        return flat(trainer.model)
+
+    folder = f"{backend}-in-parts-{async_save}"
+    with in_small_parts(largest=4000):
+        whole = run()
+    assert torch.equal(run(f"{folder}/checkpoint-1"), whole)
+    assert torch.equal(flat(transformers.GPT2LMHeadModel.from_pretrained(f"{folder}/checkpoint-2")), whole)
+    assert all(len(list(Path(folder).glob(f"checkpoint-1/{name}-*"))) > 2 for name in ("model", "optimizer"))
 
 
 def offloading_changes_only_where_the_state_is(backend, weights, **layout):
@@ -220,6 +238,8 @@ def on_one_rank():
     yield "cuda", own_loop, {}
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16"}
     yield UNKNOWN, offloading_refuses_an_unknown_optimizer, {}
+    for async_save in (False, True):
+        yield "cuda", a_large_model_is_saved_in_parts, {"async_save": async_save}
     for backend, precision in product(BACKENDS, TYPES):
         yield backend, training_and_evaluation, {"precision": precision}
     for backend, precision in {UNKNOWN: "fp32", "cuda": "bf16", "mps": "fp16", "neuron": "bf16"}.items():

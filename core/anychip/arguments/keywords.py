@@ -37,6 +37,7 @@ KEYWORDS: dict[str, Converter[object]] = {
     "master_weights": _AUTO_OR_SWITCH,
     "shard_group_size": SIZE,
     "offload": Converter("'optimizer' or false", _Off, Annotated[Literal["optimizer"], AS_WORD]),
+    "async_save": SWITCH,
 }
 #: The keywords that `anychip run` was given. Like a `Runtime`'s, they win over a Trainer's arguments.
 FLAGS = Choices()

@@ -32,8 +32,8 @@ REFUSED_VALUES = {
     ("optim", "_layerwise"): _IN_BACKWARD.format("the same name without '_layerwise'"),
 }
 _SAMPLING = ("random", "sequential", "group_by_length", "batch_rebalance")
-# optimum-neuron has these two with our meaning.
-_SHARED_KEYWORDS = ("zero_1", "tensor_parallel_size")
+# optimum-neuron has these with our meaning.
+_SHARED_KEYWORDS = ("zero_1", "tensor_parallel_size", "async_save")
 #: The keys of a vendor's `meaning` that something reads.
 _MEANINGFUL = {*Request.__dataclass_fields__, "activation_checkpointing", "compile", "data_parallel_size"}
 

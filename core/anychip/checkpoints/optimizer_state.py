@@ -1,12 +1,12 @@
 """Converts an optimizer's state between its shards and torch's usual state dict, with parameter names added."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import chain, count
 
 import torch
 
-from anychip.batching.tensors import map_tensors, to_host
-from anychip.checkpoints.files import Contents
+from anychip.batching.tensors import map_tensors, tensors_in, to_host
+from anychip.checkpoints.files import OPTIMIZER, Contents
 from anychip.errors import CheckpointError
 from anychip.layout.master_weights import MASTER
 from anychip.layout.offloaded_state import is_per_element
@@ -27,30 +27,38 @@ class OptimizerState:
         self._kind = type(placed.optimizer).__name__
         self._dtypes = sorted({str(parameter.dtype) for parameter in self._parameters})
 
-    def gather_all(self, keep: bool) -> Contents:
-        """Gather all state, one parameter at a time. All ranks call this, and those that `keep` get it."""
-        saved, states = self._optimizer.state_dict(), {}
-        for index, holder in enumerate(self._holders):
-            state = self._gather(saved, index)
-            if holder is not None:
-                state = self._mesh.data.broadcast_object(to_host(state), holder)
-            if keep and state:
-                states[index] = to_host(state)
-        return self._with_names(saved, states)
+    def files(self, *, commits: bool, shares: bool, limit: float) -> Iterator[tuple[str, Contents]]:
+        """Gather the state that this rank writes, in files of about `limit` bytes. All ranks run this to its end.
 
-    def gather_own(self) -> Contents:
-        """Gather the state that this rank writes. Each parameter's goes to one of the ranks that hold any of it."""
-        saved, states = self._optimizer.state_dict(), {}
-        world, width = self._mesh.world, self._mesh.tensor.size
-        loads = [0] * world.size
-        sizes = world.broadcast_object([parameter.numel() for parameter in self._parameters])
+        If the ranks share the writing, a parameter's state goes to one that holds some of it. Otherwise all of it goes
+        to each rank that `commits`.
+        """
+        saved, rank = self._optimizer.state_dict(), self._mesh.world.rank
+        writers, size, numbers = self._writers() if shares else None, 0, count(1)
+        states: dict[int, Contents] = {}
+        name = f"optimizer-{rank}.pt" if shares else OPTIMIZER
         for index, holder in enumerate(self._holders):
-            ranks = range(world.size) if holder is None else range(holder * width, (holder + 1) * width)
-            writer = min(ranks, key=loads.__getitem__)
-            loads[writer] += sizes[index]
-            if (state := self._gather(saved, index)) and writer == world.rank:
+            if size >= limit:
+                yield f"optimizer-{rank}-{next(numbers)}.pt", self._with_names(saved, states)
+                states, size, name = {}, 0, f"optimizer-{rank}.pt"
+            state = self._gather(saved, index)
+            if holder is not None and not shares:
+                state = self._mesh.data.broadcast_object(to_host(state), holder)
+            if state and (writers[index] == rank if writers else commits):
                 states[index] = to_host(state)
-        return self._with_names(saved, states)
+                size += sum(each.numel() * each.element_size() for each in tensors_in(states[index]))
+        if shares or commits:
+            yield name, self._with_names(saved, states)
+
+    def _writers(self) -> list[int]:
+        world, width = self._mesh.world, self._mesh.tensor.size
+        loads, writers = [0] * world.size, []
+        sizes = world.broadcast_object([parameter.numel() for parameter in self._parameters])
+        for holder, size in zip(self._holders, sizes, strict=True):
+            ranks = range(world.size) if holder is None else range(holder * width, (holder + 1) * width)
+            writers.append(min(ranks, key=loads.__getitem__))
+            loads[writers[-1]] += size
+        return writers
 
     def _gather(self, saved: Contents, index: int) -> Contents:
         parameter = self._parameters[index]
@@ -92,8 +100,9 @@ class OptimizerState:
             if name not in wanted:
                 states[index] = current["state"].get(index, {})
             elif self._holders[index] in (None, self._mesh.data.rank):
-                own = map_tensors(_copied, saved["state"].get(places[name][1], {}))
-                states[index] = scatter_state(self._placed.sharding_of(parameter), name, own, parameter)
+                mapped = saved["state"].get(places[name][1], {})
+                own = scatter_state(self._placed.sharding_of(parameter), name, mapped, parameter)
+                states[index] = map_tensors(_copied, own)
                 states[index] = to_host(states[index]) if self._placed.offloaded else states[index]
         states = {index: state for index, state in states.items() if state}
         masters = self._placed.masters
@@ -151,7 +160,7 @@ class OptimizerState:
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
     """Copy out of the mapped file. A quantised state of torchao's has no `clone`, and its mapping is private."""
-    return tensor.clone() if type(tensor) is torch.Tensor else tensor
+    return tensor.clone() if type(tensor) is torch.Tensor or hasattr(tensor, "placements") else tensor
 
 
 def _shared_state(saved: Contents) -> Contents:

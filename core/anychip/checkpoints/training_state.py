@@ -1,5 +1,6 @@
 """Everything beside the weights that a run needs in order to go on, as the files of a checkpoint."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from anychip.batching.tensors import map_tensors, to_host
 from anychip.checkpoints import files
 from anychip.checkpoints.files import Contents
 from anychip.checkpoints.optimizer_state import OptimizerState
+from anychip.checkpoints.parts import part_bytes
 from anychip.errors import CheckpointError, describe, warn
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placed_optimizer import PlacedOptimizer
@@ -26,8 +28,8 @@ class TrainingState:
     scheduler: LRScheduler | None = None
     cursor: DataCursor | None = None
 
-    def snapshot(self, *, commits: bool, shared_folder: bool) -> dict[str, Contents]:
-        """The contents of each file that this rank writes, by name. All ranks call this."""
+    def files(self, *, commits: bool, shared_folder: bool) -> Iterator[tuple[str, Contents]]:
+        """The name and the contents of each file that this rank writes. All ranks run this to its end."""
         mesh, loss_scale = self.model.mesh, self.model.precision.loss_scale
         own_generators = {**rng_state(self.model.backend), **(self.cursor.state() if self.cursor else {})}
         generators = mesh.world.all_gather_object(own_generators)
@@ -43,12 +45,13 @@ class TrainingState:
         if self.optimizer and not self.optimizer.has_usual_state:
             # It is never sharded, so one rank's is complete.
             contents[files.OPTIMIZER] = to_host(self.optimizer.optimizer.state_dict()) if commits else {}
-        elif self.optimizer and shared_folder and (mesh.new_zero_1 or mesh.shards_models):
-            own = {f"optimizer-{mesh.world.rank}.pt": OptimizerState(self.optimizer).gather_own()}
-            return contents | own if commits else own
-        elif self.optimizer:
-            contents[files.OPTIMIZER] = OptimizerState(self.optimizer).gather_all(keep=commits)
-        return contents if commits else {}
+        yield from contents.items() if commits else ()
+        if self.optimizer and self.optimizer.has_usual_state:
+            is_sharded = bool(mesh.new_zero_1 or mesh.shards_models)
+            limit = part_bytes(self.model, is_sharded=is_sharded)
+            yield from OptimizerState(self.optimizer).files(
+                commits=commits, shares=is_sharded and shared_folder, limit=limit
+            )
 
     def restore(self, folder: Path, *, awaits_callbacks: bool = False) -> RngState | None:
         """Load the optimizer, the scheduler and the loss scale. Returns the generators' state, not yet set.

@@ -12,10 +12,9 @@ from torch import nn
 from anychip.attributes import replaced
 from anychip.checkpoints.files import load
 from anychip.checkpoints.manifest import BESIDE_ADAPTER, damaged
+from anychip.checkpoints.weight_parts import WEIGHTS
 from anychip.errors import CheckpointError
 from anychip.layout.placed_model import PlacedModel, StateDict
-
-WEIGHTS = "model.safetensors"
 
 
 @contextmanager

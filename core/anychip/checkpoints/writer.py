@@ -1,16 +1,19 @@
 """Writes checkpoints into a run's folder: snapshot, write, publish. All ranks call each method, and fail together."""
 
+import json
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 
-from anychip.checkpoints import files, folders, history
+from anychip.checkpoints import background, files, folders, history
 from anychip.checkpoints.files import Contents
 from anychip.checkpoints.lock import locked
-from anychip.checkpoints.manifest import BESIDE_ADAPTER, FileEntry, describe_file, write_manifest
+from anychip.checkpoints.manifest import BESIDE_ADAPTER, describe_file, write_manifest
+from anychip.checkpoints.parts import Entries, WriteQueue
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.weights import trained_beside_adapters
 from anychip.errors import AnychipError, CheckpointError, describe
@@ -62,21 +65,57 @@ class CheckpointWriter:
                 folders.tidy(home)
         return has_locks
 
+    @property
+    def writers(self) -> Sequence[int]:
+        """The ranks that may write into this rank's copy of the folder."""
+        return range(self._world.size) if self.is_shared else [self._world.rank] * self.commits
+
     def write(
         self,
         folder: Path,
         state: TrainingState,
         record: Mapping[str, object],
-        write_model: Callable[[Path], None],
+        write_model: Callable[[Path, WriteQueue], None],
         *,
         write_first: Callable[[Path], None] = lambda folder: None,
         weights_only: bool = False,
-    ) -> None:
-        """Write a checkpoint, with `record` in its manifest.
+        in_background: bool = False,
+        after_commit: Callable[[], None] = lambda: None,
+    ) -> Future[None] | None:
+        """Write a checkpoint, with `record` in its manifest. In the background, its outcome is for `has_completed`.
 
         `write_model` and `write_first` are given the folder, and may communicate. The state's files replace any of
-        the same name that `write_first` has left.
+        the same name that `write_first` has left. `after_commit` runs on a rank that has published the folder.
         """
+        self._require_finite(state)
+        staging, queue = folders.staging_path(folder), WriteQueue(in_background=in_background)
+        # As it is now, since training may go on.
+        commit = partial(self._commit, folder, json.loads(json.dumps(record)), queue, after_commit)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._discard, staging)
+            cleanup.callback(queue.wait)
+            with self._together(folder):
+                if self.commits:
+                    self._discard(staging)
+                    staging.mkdir(parents=True)
+            with self._together(folder):
+                write_first(staging)
+            for name, contents in self._own_files(state, weights_only):
+                queue.add(partial(_write_file, staging / name), contents)
+            with self._together(folder):
+                write_model(staging, queue)
+            if in_background:
+                cleanup.pop_all()
+                return queue.then(partial(self._complete, staging, queue, commit))
+            with self._together(folder):
+                entries = queue.entries()
+            everyone = self._world.all_gather_object(entries) if self.is_shared else [entries]
+            with self._together(folder):
+                if self.commits:
+                    commit({name: each[name] for each in everyone for name in each})
+        return None
+
+    def _require_finite(self, state: TrainingState) -> None:
         with failing_together(self._world):
             by_design = state.optimizer.spoilt.by_design if state.optimizer else ()
             if spoilt := [name for name in state.model.non_finite_tensors() if name not in by_design]:
@@ -84,39 +123,51 @@ class CheckpointWriter:
                     f"The tensor {spoilt[0]!r} is not finite, so no checkpoint is written. Resume from the last one "
                     "in fp32, or start a new run from its weights with a lower learning rate."
                 )
-        own = {} if weights_only else state.snapshot(commits=self.commits, shared_folder=self.is_shared)
-        if beside := trained_beside_adapters(state.model, keep=self.commits):
-            own[BESIDE_ADAPTER] = beside
-        staging = folders.staging_path(folder)
-        try:
-            with self._together(folder):
-                if self.commits:
-                    shutil.rmtree(staging, ignore_errors=True)
-                    staging.mkdir(parents=True)
-            with self._together(folder):
-                write_first(staging)
-            entries = self._stage(folder, own, write_model)
-            with self._together(folder):
-                if self.commits:
-                    write_manifest(staging, {**record, "saved_at": history.next_time(self.run_folder)}, entries)
-                    folders.keep_foreign_files(folder)
-                    folders.publish(folder)
-        finally:
-            if self.commits:
-                shutil.rmtree(staging, ignore_errors=True)
 
-    def _stage(
-        self, folder: Path, own: Mapping[str, Contents], write_model: Callable[[Path], None]
-    ) -> dict[str, FileEntry]:
-        """Write all files under the folder's staging name. Returns their sizes and checksums."""
+    def _own_files(self, state: TrainingState, weights_only: bool) -> Iterator[tuple[str, Contents]]:
+        if not weights_only:
+            yield from state.files(commits=self.commits, shared_folder=self.is_shared)
+        if beside := trained_beside_adapters(state.model, keep=self.commits):
+            yield BESIDE_ADAPTER, beside
+
+    def _complete(self, staging: Path, queue: WriteQueue, commit: Callable[[Entries], None]) -> None:
+        """The end of a save in the background, which calls no collective."""
+        rank = self._world.rank
+        if self.commits:
+            try:
+                theirs = background.reported_entries(staging, [each for each in self.writers if each != rank])
+                commit(theirs | queue.entries())
+            finally:
+                self._discard(staging)
+            return
+        if self.is_shared:
+            background.report(staging, rank, queue)
+        # A launcher may end the committing rank as soon as this one exits.
+        background.wait_until(staging, lambda: not staging.exists())
+
+    def _commit(
+        self, folder: Path, record: Mapping[str, object], queue: WriteQueue, after: Callable[[], None], entries: Entries
+    ) -> None:
         staging = folders.staging_path(folder)
-        checksummed = {name for names in self._world.all_gather_object(list(own)) for name in names}
-        with self._together(folder), ThreadPoolExecutor(1) as pool:
-            written = pool.submit(files.save_all, own, staging)
-            write_model(staging)
-            entries = (_seal(staging, checksummed) if self.commits else {}) | written.result()
-        everyone = self._world.all_gather_object(entries) if self.is_shared else [entries]
-        return {name: entry for theirs in everyone for name, entry in theirs.items()}
+        for touch in queue.last_touches:
+            touch()
+        entries = _seal(staging, entries) | entries
+        write_manifest(staging, {**record, "saved_at": history.next_time(self.run_folder)}, entries)
+        folders.keep_foreign_files(folder)
+        folders.publish(folder)
+        after()
+
+    def _discard(self, staging: Path) -> None:
+        if self.commits:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def has_completed(self, folder: Path, outcome: Future[None], *, waiting: bool) -> bool:
+        """Whether a save in the background is over on all ranks. If it has failed, this raises."""
+        if not waiting and self._world.sum_numbers([not outcome.done()])[0]:
+            return False
+        with self._together(folder):
+            outcome.result()
+        return True
 
     def rotate(self, run: str | None, limit: int, protected: set[Path]) -> None:
         with self._together(self.run_folder):
@@ -124,7 +175,11 @@ class CheckpointWriter:
                 history.rotate(self.run_folder, run, limit, protected)
 
 
-def _seal(staging: Path, checksummed: set[str]) -> dict[str, FileEntry]:
+def _write_file(file: Path, contents: Contents) -> Entries:
+    return files.save_all({file.name: contents}, file.parent)
+
+
+def _seal(staging: Path, checksummed: Collection[str]) -> Entries:
     """Checksum and flush the files that other libraries wrote."""
     entries = {}
     for path in sorted(filter(Path.is_file, staging.rglob("*"))):

@@ -33,12 +33,13 @@ Run a training script, unchanged, with its Trainers on anychip. The options win 
   --fully-shard                Shard weights, gradients and optimizer state over the ranks
   --shard-group-size N         Shard fully within groups of this many ranks
   --offload optimizer          Keep the optimizer's state in host memory
+  --async-save                 Write checkpoints in the background
   --tensor-parallel-size N     Shard each layer over this many ranks
   --tensor-parallel-plan JSON  Which layers to shard
   --verify [auto|true|false]   Check the device against the CPU before training
   --speedups [NAMES|false]     Default: those measured to gain"""
 #: The options that may stand without a value, and that `--no-` turns off.
-_SWITCHES = ("zero_1", "fully_shard", "verify", "speedups", "master_weights")
+_SWITCHES = ("zero_1", "fully_shard", "verify", "speedups", "master_weights", "async_save")
 
 
 def run(words: list[str]) -> int:

@@ -24,6 +24,8 @@ class Request:
     shard_group_size: int | None = None
     #: What the core keeps in host memory: "optimizer" for the optimizer's state, or nothing.
     offload: bool | str = False
+    #: Whether the core writes checkpoints in the background.
+    async_save: bool = False
     #: The torch device type that the arguments require, which selects the backend.
     device_type: str | None = None
     #: The process-group backend that the arguments name, such as "gloo".

@@ -1,7 +1,5 @@
 """Full sharding on FSDP2: each block's weights are gathered just for its own computation."""
 
-from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -14,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from anychip.contracts import Collectives
 from anychip.errors import SettingError
+from anychip.portable.blocks import untied_blocks
 
 
 class FullShard:
@@ -29,9 +28,7 @@ class FullShard:
         self._hooked: set[torch.Tensor] = set()
         self._calls: list[int] = []
         self._gathered: dict[int, list[torch.Tensor]] = {}
-        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-        # A block with a tied weight stays in the root unit, which keeps the weight tied.
-        self.blocks = [block for block in _blocks(model) if all(uses[weight] == 1 for weight in block.parameters())]
+        self.blocks = list(untied_blocks(model).values())
         unassigned = {weight: name for name, weight in model.named_parameters()}
         units = [
             (unit, {unassigned.pop(weight): weight for weight in unit.parameters() if weight in unassigned})
@@ -99,16 +96,6 @@ def _require_shardable(weights: dict[str, nn.Parameter]) -> None:
             raise SettingError(
                 f"fully_shard cannot shard the scalar {name!r}. Give it the shape (1,), or use zero_1=True."
             )
-
-
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """Yield the members of the outermost lists of modules, which in a transformer are its layers."""
-    for child in module.children():
-        is_block = isinstance(module, nn.ModuleList | nn.Sequential) and not isinstance(child, nn.ModuleList)
-        if is_block and next(child.parameters(), None) is not None:
-            yield child
-        else:
-            yield from _blocks(child)
 
 
 def reshard(model: nn.Module) -> None:

@@ -45,6 +45,7 @@ _SHARED_SETTINGS = (
     "speedups",
     "master_weights",
     "offload",
+    "async_save",
 )
 _active: "Engine | None" = None
 

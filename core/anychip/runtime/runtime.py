@@ -64,6 +64,7 @@ class Runtime:
         master_weights: bool | str | None = None,
         shard_group_size: int | None = None,
         offload: bool | str | None = None,
+        async_save: bool | None = None,
     ) -> None:
         self._start(start_engine(keyword_choices(locals(), "Runtime({}=)".format)))
 
@@ -283,9 +284,14 @@ class Runtime:
         """Join the ranks' results for the current batch of a prepared loader: each example once, in order."""
         return self._engine.current.gather(data, self._engine.mesh.data)
 
-    def catch_signals(self) -> AbstractContextManager[StopSignals]:
+    @contextmanager
+    def catch_signals(self) -> Iterator[StopSignals]:
         """A context that holds SIGTERM and Ctrl-C back, so that the loop can save before it exits."""
-        return StopSignals(self.collectives).listening()
+        with StopSignals(self.collectives).listening() as signals:
+            try:
+                yield signals
+            finally:  # A signal that was held back may now end the process.
+                self._checkpoints.wait_for_own_thread()
 
     def save(
         self,
@@ -310,7 +316,12 @@ class Runtime:
             record["rows_that_fit"] = self._models[model].examples_that_fit
         if loader is not None:
             record.update(position=dataclasses.asdict(loader.cursor.position), step_rows=loader.layout.step_size)
-        self._checkpoints.save(Path(folder).resolve(), state, record, step, keep)
+        in_background = self._engine.request.async_save
+        self._checkpoints.save(Path(folder).resolve(), state, record, step, keep, in_background=in_background)
+
+    def wait_for_save(self) -> None:
+        """With `async_save`, wait until the latest checkpoint is complete, and raise its error. All ranks call this."""
+        self._checkpoints.wait()
 
     def load(
         self,

@@ -1,6 +1,7 @@
 """Where a Trainer's checkpoints go, and what goes into one."""
 
 import dataclasses
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,16 @@ from transformers.trainer_callback import ExportableState
 
 from anychip.attributes import replaced
 from anychip.checkpoints import history
+from anychip.checkpoints.folders import step_of
 from anychip.checkpoints.manifest import TRAINER_STATE
+from anychip.checkpoints.parts import WriteQueue
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.writer import CheckpointWriter
 from anychip.errors import warn
 from anychip.trainer.binding import ArgumentBinding, saving_arguments
-from anychip.trainer.compat.base_trainer import BaseTrainer, notify
+from anychip.trainer.compat.base_trainer import BaseTrainer, acts_after, notify
 from anychip.trainer.compat.private_calls import PrivateCalls
+from anychip.trainer.model_saving import OpenCheckpoint
 from anychip.trainer.resuming import Resume
 from anychip.trainer.run_record import RunRecord
 
@@ -31,6 +35,17 @@ class TrainerCheckpoints:
         self._home: Path | None = None
         #: The newest that this run has written.
         self.last: Path | None = None
+        #: Set while the model is saved into a checkpoint.
+        self.open: OpenCheckpoint | None = None
+        #: The save that is going on in the background.
+        self._unfinished: Future[None] | None = None
+        self._in_background = binding.engine.request.async_save
+        if self._in_background and acts_after(trainer, "_save_checkpoint"):
+            self._in_background = False
+            warn(
+                f"async_save is off, since {type(trainer).__name__}._save_checkpoint may use the checkpoint as soon "
+                "as the inherited method returns. Move that work to a callback's on_save."
+            )
 
     def take_folder(self) -> CheckpointWriter:
         """Lock the run's folder. A run that is not set to save does this only if it comes to save after all."""
@@ -75,7 +90,8 @@ class TrainerCheckpoints:
 
     def write(self) -> None:
         """All ranks call this."""
-        trainer, record, settings, writer = self._trainer, self._record, self._binding.settings(), self.take_folder()
+        self.catch_up(waiting=True)
+        trainer, record, writer = self._trainer, self._record, self.take_folder()
         folder = self.home() / f"checkpoint-{trainer.state.global_step}"
         trainer.store_flos()
         self._note_best(trainer.state, folder)
@@ -87,23 +103,50 @@ class TrainerCheckpoints:
             if not record.weights_only:
                 PrivateCalls(trainer).save_extra_state(staging)
 
-        def write_model(staging: Path) -> None:
-            PrivateCalls(trainer).save_model_for_checkpoint(staging)
+        def write_model(staging: Path, queue: WriteQueue) -> None:
+            with replaced(self, open=OpenCheckpoint(queue, writer.writers)):
+                PrivateCalls(trainer).save_model_for_checkpoint(staging)
             if writer.commits:
                 trainer.state.save_to_json(str(staging / TRAINER_STATE))
 
         # A callback may have replaced either.
         optimizer = self._binding.engine.placed_optimizer(trainer.optimizer, self._state.model)
         state = dataclasses.replace(self._state, optimizer=optimizer, scheduler=trainer.lr_scheduler)
-        writer.write(
+        self._unfinished = writer.write(
             folder,
             state,
             dataclasses.asdict(record),
             write_model,
             write_first=write_extra_state,
             weights_only=record.weights_only,
+            in_background=self._in_background,
         )
         self.last = folder
+        if self._unfinished is None:
+            self._push_and_rotate(folder)
+        else:  # The folder's lock must outlast the writing, even if training fails.
+            self._until.callback(wait, [self._unfinished])
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self._unfinished is not None
+
+    def catch_up(self, *, waiting: bool) -> None:
+        """If a save in the background is over, do what follows a save, or raise its error. All ranks call this."""
+        outcome, folder, self._unfinished = self._unfinished, self.last, None
+        if outcome is None or folder is None:
+            return
+        if not self.take_folder().has_completed(folder, outcome, waiting=waiting):
+            self._unfinished = outcome
+            return
+        was_due = self._trainer.control.should_save  # Announcing a save clears that.
+        with replaced(self._trainer.state, global_step=step_of(folder)):
+            self._push_and_rotate(folder)
+            self.announce()
+        self._trainer.control.should_save |= was_due
+
+    def _push_and_rotate(self, folder: Path) -> None:
+        trainer, record, settings, writer = self._trainer, self._record, self._binding.settings(), self.take_folder()
         if settings.push_to_hub:
             with saving_arguments(trainer):
                 PrivateCalls(trainer).push_checkpoint(folder)

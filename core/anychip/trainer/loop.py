@@ -97,6 +97,7 @@ class TrainingLoop:
         trainer, log = self.trainer, self.log
         trainer.store_flos()
         log.finish()
+        self.checkpoints.catch_up(waiting=True)
         self.step.finish()
         metrics = speed_metrics("train", self._started, num_samples=log.examples, num_steps=log.steps)
         metrics.update(total_flos=trainer.state.total_flos, train_loss=log.mean_loss, **log.counts())
@@ -107,6 +108,7 @@ class TrainingLoop:
         if best is not None:
             self._private.load_best_model(open_checkpoint(Path(best), self._mesh, only_weights=True).folder)
         notify(trainer, "on_train_end")
+        self.checkpoints.catch_up(waiting=True)
         self._private.finish_pushing()
         # The signal would end the script before it saves. The best model is in a checkpoint already.
         if self._signals.received() and best is None and is_only_listener(self._signals):
@@ -179,6 +181,7 @@ class TrainingLoop:
 
     def _log_evaluate_save(self) -> None:
         trainer = self.trainer
+        self.checkpoints.catch_up(waiting=False)
         self._agree_on_control()
         if not self._has_results:
             self._only_compile()
@@ -212,7 +215,10 @@ class TrainingLoop:
 
     def _save(self) -> None:
         self._private.save_checkpoint(self.trial, self.checkpoints.home())
-        self.checkpoints.announce()
+        if self.checkpoints.is_unfinished:  # It is announced once it is complete.
+            self.trainer.control.should_save = False
+        else:
+            self.checkpoints.announce()
 
     def _stop_if_signalled(self) -> None:
         if self._signals.agreed:
@@ -225,6 +231,7 @@ class TrainingLoop:
         is_saved = not (record.pending or record.weights_only) and self._written == self._place()
         if self._has_results and not is_saved:
             self._save()
+        self.checkpoints.catch_up(waiting=True)
         if self._has_results and self._is_first_rank:
             print(
                 f"anychip: stopped at step {state.global_step}, and saved {self.checkpoints.last}. To go on, run "

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -14,13 +15,12 @@ from anychip.arguments.foreign import converted
 from anychip.attributes import replaced
 from anychip.batching.steps import length
 from anychip.batching.tensors import Batch
-from anychip.checkpoints.weights import saving_on_this_rank, unsaved_base_weights, untied
 from anychip.errors import AnychipError, SettingError, warn
 from anychip.layout.placing import sharding_record
 from anychip.plan import Plan
 from anychip.runtime import Runtime
 from anychip.trainer.accelerator import AcceleratorFacade
-from anychip.trainer.binding import ArgumentBinding, saving_arguments
+from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.changes import ResumeChanges
 from anychip.trainer.compat.base_trainer import ignored_overrides, overrides
 from anychip.trainer.compat.old_signatures import accept_newer_arguments
@@ -29,6 +29,7 @@ from anychip.trainer.compat.private_overrides import PrivateOverrides, TrialEnde
 from anychip.trainer.data_checks import require_examples
 from anychip.trainer.evaluation import EvaluationLoop, evaluation_objective
 from anychip.trainer.loop import TrainingLoop
+from anychip.trainer.model_saving import write_model
 from anychip.trainer.modes import sparing_a_change_of_mode, with_evaluated_weights
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.reporting import direct_tensorboard
@@ -245,26 +246,19 @@ class Trainer(PrivateOverrides):
         if not self._has_results:
             return
         with with_evaluated_weights(self.model, self.optimizer):
-            self._write_model(output_dir, waits=not _internal_call)
+            self._write_model(Path(output_dir or PrivateCalls(self).run_folder(None)), waits=not _internal_call)
         if self._argument_binding.settings().push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def _write_model(self, output_dir: str | os.PathLike[str] | None, *, waits: bool) -> None:
-        model, private, runtime = self.model, PrivateCalls(self), self._argument_binding.runtime
-        writes, sharded = self.args.should_save, sharding_record(model) is not None
-        wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
-        state = None
-        if sharded or (writes and (wrapped or runtime.backend.capabilities.lazy)):  # No memory to write from.
-            unread = () if overrides(self, "_save") else unsaved_base_weights(model)
-            placed = self._model_placement.placed() if sharded else self._argument_binding.engine.as_it_is(model)
-            state = placed.full_state_dict(keep=writes, without=unread)
-        if writes:
-            if not hasattr(self.accelerator.unwrap_model(model, keep_torch_compile=False), "save_pretrained"):
-                state = untied(state or model.state_dict())
-            with runtime.catch_signals(), saving_arguments(self), saving_on_this_rank(model):
-                private.save(os.fspath(output_dir or private.run_folder(None)), state)
+    def _write_model(self, folder: Path, *, waits: bool) -> None:
+        binding, sharded = self._argument_binding, sharding_record(self.model) is not None
+        placed = self._model_placement.placed() if sharded else binding.engine.as_it_is(self.model)
+        # A subclass's `save_model` expects the weights to be there when ours returns.
+        checkpoint = self._loop.checkpoints.open if self._loop and not overrides(self, "save_model") else None
+        with binding.runtime.catch_signals() if sharded or self.args.should_save else nullcontext():
+            write_model(self, placed, folder, checkpoint)
         if sharded and waits:
-            runtime.collectives.barrier()
+            binding.runtime.collectives.barrier()
 
     @property
     def _has_results(self) -> bool:

@@ -80,6 +80,7 @@ class TrainingArguments(_WithOlderKeywords):
     master_weights: Setting = _optional("Update half-precision weights through fp32 copies: auto, true or false.")
     shard_group_size: int | None = _optional("Shard fully within groups of this many ranks, and replicate across them.")
     offload: Setting = _optional("optimizer keeps the optimizer's state in host memory. Default: false.")
+    async_save: bool | None = _optional("Write checkpoints in the background, from a copy in host memory.", bool)
 
     _has_runtime_keywords = True
     _given_runtime: ClassVar[Runtime | None] = None

@@ -23,10 +23,9 @@ _UNNEEDED: dict[str, dict[str, type]] = {
     },
     "the model's own attention mask is used": {"recompute_causal_mask": bool},
     "there is no pipeline": {"pipeline_parallel_num_microbatches": int},
-    "one process writes each complete checkpoint, in a format that every layout reads": {
+    "checkpoints have one format, which every layout reads": {
         "num_local_ranks_per_step": int,
         "use_xser": bool,
-        "async_save": bool,
     },
     "batches are loaded ahead on the host, as dataloader_prefetch_factor says": {"dataloader_prefetch_size": int},
     "compiled graphs are never uploaded": {"skip_cache_push": bool},

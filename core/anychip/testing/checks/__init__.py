@@ -21,6 +21,7 @@ _PLAIN = {
     "speedups": False,
     "master_weights": "auto",
     "offload": False,
+    "async_save": False,
 }
 
 

@@ -1,5 +1,8 @@
 """The stock Trainer with the types that its attributes have during a run, and what a subclass has overridden."""
 
+import ast
+import inspect
+import textwrap
 from collections.abc import Collection
 from typing import Any
 
@@ -58,6 +61,23 @@ def own_versions(trainer: BaseTrainer, method: str) -> list[object]:
 
 def overrides(trainer: BaseTrainer, method: str) -> bool:
     return bool(own_versions(trainer, method))
+
+
+def acts_after(trainer: BaseTrainer, method: str) -> bool:
+    """Whether an override may do more once the inherited method has returned, so far as its source shows."""
+    return not all(_ends_with_call(version, f"super().{method}") for version in own_versions(trainer, method))
+
+
+def _ends_with_call(function: Any, callee: str) -> bool:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except (OSError, TypeError, SyntaxError, ValueError):
+        return False
+    if not isinstance(definition, ast.FunctionDef) or definition.decorator_list:
+        return False
+    last = definition.body[-1]
+    call = last.value if isinstance(last, ast.Expr | ast.Return) else None
+    return isinstance(call, ast.Call) and ast.unparse(call.func) == callee
 
 
 def ignored_overrides(trainer: BaseTrainer) -> list[str]:
