@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future
 
-from plugins.stand_in import HOST, DeviceTensor, state
+from plugins.stand_in import DeviceTensor, state
 
 NAME = "stand_in_ccl"
 
@@ -28,11 +28,11 @@ def _finished(work, tensors):
 
 
 class Transport(dist.ProcessGroup):
+    """Calls gloo from Python. As a registered backend, gloo would be called with the GIL held, and could deadlock."""
+
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-        # For the other collectives, which only DTensor calls.
-        self._register_backend(HOST, self.BackendType.GLOO, self._gloo)
 
     def getBackendName(self):
         return NAME
@@ -51,6 +51,10 @@ class Transport(dist.ProcessGroup):
 
     def allgather(self, outputs, tensors, opts):
         return _finished(self._gloo.allgather([_inner(each) for each in outputs], _inner(tensors)), outputs[0])
+
+    def all_gather_single_coalesced(self, outputs, tensors, opts):
+        (output,), (tensor,) = _inner(outputs), _inner(tensors)
+        return _finished(self._gloo._allgather_base(output, tensor, opts), outputs)
 
 
 def install():
