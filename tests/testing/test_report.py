@@ -22,7 +22,7 @@ from support.plugins import install, python
 GENERATOR = runpy.run_path(str(ROOT / "docs/generate_reports_table.py"))
 # The checks run in the command's own process, so that what is hidden from it is hidden from them.
 BARE_MACHINE = """
-import socket, sys, tempfile
+import os, socket, sys, tempfile
 sys.modules.update(datasets=None, matplotlib=None)
 attempts = []
 
@@ -33,13 +33,18 @@ def refuse(*arguments, **_):
 socket.socket.connect = socket.getaddrinfo = refuse
 
 from anychip.cli import main
-from anychip.testing import worker, workers
+from anychip.testing import evidence, worker, workers
+
+# This process stands in for the workers, which start with these. The Hub's client reads them when it is imported.
+os.environ.update(evidence._variables())
+
 from anychip.testing.checks import multi_rank, race, training
 
 race._TURN_SECONDS = race._RACE_SECONDS = 0
 race._product_speed = lambda runtime: 1.0
 
-def ask(_, *request):
+def ask(pool, *request):
+    assert pool._variables == evidence._variables()
     reply = workers.Reply(**worker._answer(*request, tempfile.mkdtemp(dir=".")))
     reply.data.update({check: cases[-1:] for check, cases in reply.data.items()})  # One case of each is enough.
     return reply
