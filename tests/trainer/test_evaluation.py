@@ -1,10 +1,12 @@
+import weakref
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import anychip
-from anychip.trainer.joining import OutputJoiner
+from anychip.trainer.joining import KeptOutputs, OutputJoiner
 from support import oracle
 from support.tasks import CLASSIFY, COMPLETE, TAG, Stream, collate
 from support.trainers import build, extended, plain
@@ -31,6 +33,40 @@ def test_outputs_are_padded_in_every_dimension_that_differs(kind):
     parts = [{"predictions": kind([[[1]]])}, {"predictions": kind([[[2, 3], [4, 5]]])}]
     joined = OutputJoiner(gathers_objects=False).join(parts, [1, 1])["predictions"]
     assert joined.tolist() == [[[1, -100], [-100, -100]], [[2, 3], [4, 5]]]
+
+
+def test_reduced_logits_do_not_stay_as_a_tensor_for_each_step():
+    """On the CPU each of them could pin a freed batch of logits in the heap."""
+    storages, alive = [], []
+
+    def reduce(logits, _):
+        alive.append(sum(storage() is not None for storage in storages))
+        classes = logits.argmax(-1)
+        storages.append(weakref.ref(classes.untyped_storage()))
+        return classes
+
+    rows = CLASSIFY.rows(100)
+    trainer = build(CLASSIFY.model("bert"), plain(per_device_eval_batch_size=2), preprocess_logits_for_metrics=reduce)
+    assert trainer.predict(rows).predictions.tolist() == logits_of(trainer.model, rows).argmax(-1).tolist()
+    assert len(alive) == 50
+    assert max(alive) <= 2
+
+
+def test_outputs_that_are_joined_as_they_come_equal_those_joined_at_the_end():
+    random, kept = np.random.default_rng(0), KeptOutputs(OutputJoiner(gathers_objects=False), joins=True)
+    sizes = random.integers(1, 5, size=200).tolist()
+    parts = [{"predictions": (torch.rand(size, random.integers(1, 9)), torch.rand(()))} for size in sizes]
+    for part, size in zip(parts, sizes, strict=True):
+        kept.add(part, size)
+    torch.testing.assert_close(kept.take(), OutputJoiner(gathers_objects=False).join(parts, sizes), rtol=0, atol=0)
+
+
+def test_a_list_is_joined_only_when_every_step_has_had_its_say():
+    kept = KeptOutputs(OutputJoiner(gathers_objects=False), joins=True)
+    # Two images with two boxes each could also be two columns.
+    for boxes in ([2, 2], [2, 2], [1, 3]):
+        kept.add({"predictions": [torch.zeros(count, 4) for count in boxes]}, 2)
+    assert [len(image) for image in kept.take()["predictions"]] == [2, 2, 2, 2, 1, 3]
 
 
 def test_an_output_that_cannot_be_joined_is_named():

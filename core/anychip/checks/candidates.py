@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from anychip.batching.tensors import IGNORED, Batch, tensor_columns
-from anychip.checks.weighting import OVER_VALUES, Unit, Weighting, class_labels, entry_counts
+from anychip.checks.weighting import OVER_VALUES, Unit, Weighting, class_counts, class_labels, entry_counts
 
 #: A row that starts or ends with this many equal values is taken to be padded.
 _SHORTEST_PADDING = 3
@@ -106,10 +106,10 @@ class CountsByUnit:
         choices = [choice for choice in choices if by_class and choice.is_over_labels]
         choices += without_padding((name, IGNORED) for name in _sequences(batch) if custom_loss)
         counted = {(choice.unit, choice.column): choice.counted(batch) for choice in choices}
-        self._classes = {key: each.unique(return_counts=True) for key, each in counted.items() if each is not None}
+        self._classes = {key: class_counts(each) for key, each in counted.items() if each is not None}
 
     def under(self, weighting: Weighting) -> float:
         key = (weighting.unit, weighting.column)
         if weighting.counts_by_class and key in self._classes:
-            return weighting.count_classes(*self._classes[key])
+            return weighting.count_classes(self._classes[key])
         return self._plain.get(key, self._size)

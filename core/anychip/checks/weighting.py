@@ -106,7 +106,7 @@ class Weighting:
             is_along = isinstance(mask, torch.Tensor) and mask.shape == values.shape
             return float(_WORTH[self.unit](values[mask != 0] if is_along else values).sum())
         if self.counts_by_class:
-            return self.count_classes(*values.unique(return_counts=True))
+            return self.count_classes(class_counts(values))
         return int(values.ne(0 if self.unit in _OVER_THE_MASK else IGNORED).sum())
 
     @property
@@ -122,10 +122,10 @@ class Weighting:
     def counts_by_class(self) -> bool:
         return bool(self.class_weights) or self.ignored != IGNORED
 
-    def count_classes(self, classes: torch.Tensor, counts: torch.Tensor) -> float:
+    def count_classes(self, counts: Mapping[int, int]) -> float:
         return math.fsum(
             count * (self.class_weights[label] if self.class_weights else 1)
-            for label, count in zip(classes.tolist(), counts.tolist(), strict=True)
+            for label, count in counts.items()
             if label not in (IGNORED, self.ignored)
         )
 
@@ -169,3 +169,8 @@ def entry_counts(batch: Batch) -> Counter[str]:
 
 def _has_entries(item: object) -> bool:
     return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def class_counts(labels: torch.Tensor) -> dict[int, int]:
+    classes, counts = labels.unique(return_counts=True)
+    return dict(zip(classes.tolist(), counts.tolist(), strict=True))

@@ -29,7 +29,7 @@ from anychip.trainer.compat.base_trainer import notify, overrides
 from anychip.trainer.compat.private_calls import Metrics
 from anychip.trainer.data_checks import empty
 from anychip.trainer.idle_requests import check_evaluation
-from anychip.trainer.joining import OutputJoiner, Outputs
+from anychip.trainer.joining import KeptOutputs, OutputJoiner, Outputs
 from anychip.trainer.modes import set_optimizer_mode
 from anychip.trainer.placement import ModelPlacement
 from anychip.trainer.trainer_objective import TrainerObjective
@@ -73,13 +73,13 @@ class EvaluationLoop:
         self._settings, self._plan, self._group = binding.settings(), binding.plan, binding.data_group
         self._current = binding.engine.current
         self._losses: list[BatchLoss] = []
-        self._outputs: list[Outputs] = []
         self._sample: list[Batch] = []
         #: The examples of each step so far, over all ranks.
         self._sizes: list[int] = []
         #: The names of the outputs so far.
         self._found: set[str] = set()
         self._joiner = OutputJoiner(self._settings.gather_objects)
+        self._outputs = KeptOutputs(self._joiner, joins=self._settings.concatenate_batches)
         self._padding = Padding()
         self._speedups = ActiveSpeedups(binding.engine.speedups, objective, binding.plan)
         self._limit = MemoryLimit(
@@ -102,13 +102,13 @@ class EvaluationLoop:
             loss = {f"{prefix}_loss": self._full_loss()} if has_loss else {}
         self._placed.sharding.release(self._placed.model)
         check_evaluation(self._trainer, self._found, predicting=predicting)
-        arrays = self._arrays()
+        arrays = map_tensors(nested_numpify, self._outputs.take())
         metrics = {
             **denumpify_detensorize(metrics if self._settings.batch_eval_metrics else self._metrics(arrays)),
             **loss,
         }
         named = {key if key.startswith(f"{prefix}_") else f"{prefix}_{key}": value for key, value in metrics.items()}
-        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, sum(self._sizes))  # type: ignore[arg-type]
+        return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), named, sum(self._sizes))
 
     def _enter_evaluation_mode(self) -> None:
         trainer = self._trainer
@@ -137,7 +137,7 @@ class EvaluationLoop:
                 if self._settings.batch_eval_metrics:
                     metrics = self._metrics(map_tensors(self._backend.move, outputs), compute_result=is_last)
                 if keep_outputs:
-                    self._outputs.append(outputs)
+                    self._outputs.add(outputs, self._sizes[-1])
         if (note := source.note()) is not None:
             self._plan.record("evaluation data", *note)
         return metrics
@@ -186,14 +186,6 @@ class EvaluationLoop:
         outputs = {"predictions": logits, "label_ids": labels, "inputs": inputs, "losses": losses}
         present = {name: value for name, value in outputs.items() if value is not None}
         return None if loss is None else BatchLoss(loss.mean().item(), counts), present
-
-    def _arrays(self) -> Outputs:
-        if self._settings.concatenate_batches:
-            # The parts go before anything else is allocated.
-            joined, self._outputs = self._joiner.join(self._outputs, self._sizes), []
-            return map_tensors(nested_numpify, joined)  # type: ignore[no-any-return]
-        names = self._outputs[0] if self._outputs else ()
-        return {name: [map_tensors(nested_numpify, outputs[name]) for outputs in self._outputs] for name in names}
 
     def _metrics(self, outputs: Outputs, **keywords: bool) -> Metrics:
         compute = self._trainer.compute_metrics

@@ -5,13 +5,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from anychip.batching.tensors import IGNORED, Batch, first_dimensions
+from anychip.batching.tensors import IGNORED, Batch, first_dimensions, leaves
 from anychip.errors import SettingError
 
 #: Whichever of "predictions", "label_ids", "inputs" and "losses" there are.
 Outputs = dict[str, Batch]
 #: The keys and indices that lead to a value in the outputs.
 _Place = tuple[object, ...]
+#: A step's outputs of more bytes than this are copied only once, at the end.
+_MOST_BYTES_JOINED_EARLY = 2**20
+#: Each kept part has over this many times the examples of the next, so their number grows with the logarithm.
+_PART_RATIO = 8
 
 
 class OutputJoiner:
@@ -55,6 +59,46 @@ class OutputJoiner:
         if place in self._holds_examples:
             return self._holds_examples[place]
         return place[0] != "predictions" and (sizes[0] == 1 or isinstance(lists[0][0], Mapping))
+
+
+class KeptOutputs:
+    """The outputs of an evaluation's steps so far. Small ones are joined as they come, if they are to be joined at all.
+
+    In glibc's heap a small tensor can keep the freed block beside it from being used again. With one left by each
+    step, an evaluation on the CPU would grow by a batch of logits a step.
+    """
+
+    def __init__(self, joiner: OutputJoiner, *, joins: bool) -> None:
+        self._joiner, self._joins = joiner, joins
+        self._parts: list[Outputs] = []
+        self._sizes: list[int] = []
+
+    def add(self, outputs: Outputs, size: int) -> None:
+        self._parts.append(outputs)
+        self._sizes.append(size)
+        if not self._joins or _has_list(outputs) or _bytes(outputs) > _MOST_BYTES_JOINED_EARLY:
+            return
+        while len(self._sizes) > 1 and self._sizes[-2] <= _PART_RATIO * self._sizes[-1]:
+            self._parts[-2:] = [self._joiner.join(self._parts[-2:], self._sizes[-2:])]
+            self._sizes[-2:] = [sum(self._sizes[-2:])]
+
+    def take(self) -> Outputs:
+        """Give up the outputs, joined or as a list with an item for each step."""
+        parts, sizes, self._parts, self._sizes = self._parts, self._sizes, [], []
+        if self._joins:
+            return self._joiner.join(parts, sizes)
+        return {name: [part[name] for part in parts] for name in (parts[0] if parts else ())}
+
+
+def _has_list(outputs: Batch) -> bool:
+    """A list waits for the end, since only a later step may tell whether it holds examples or columns."""
+    if isinstance(outputs, Mapping | tuple):
+        return any(map(_has_list, outputs.values() if isinstance(outputs, Mapping) else outputs))
+    return isinstance(outputs, list)
+
+
+def _bytes(outputs: Outputs) -> int:
+    return sum(leaf.nbytes for leaf in leaves(outputs) if isinstance(leaf, torch.Tensor | np.ndarray))
 
 
 def _concatenated(parts: Sequence[Batch]) -> Batch:
