@@ -1,6 +1,7 @@
 """Collectives and data parallel on torch.distributed, and the same calls for a single process."""
 
 import atexit
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -20,6 +21,7 @@ from anychip.portable.rendezvous import fresh_store
 
 _HOST = torch.device("cpu")
 _HOST_TRANSPORT = "gloo"
+_EXIT_PAUSE_SECONDS = 0.1
 _INTERFACE_ADVICE = (
     f"On each host, set {network_interface.VARIABLE} to the network interface that reaches the others, such as eth0."
 )
@@ -184,6 +186,8 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
     world = host = cast(ProcessGroup, dist.group.WORLD)
     if _HOST_TRANSPORT not in dist.get_backend():
         try:
@@ -199,3 +203,12 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _let_gloo_finish() -> None:
+    """Give gloo's threads the GIL, which they take to free the tensors of a collective that has returned.
+
+    One that still waits for it when Python shuts down aborts the process. They cannot be joined while anything, such
+    as a model, refers to their group.
+    """
+    time.sleep(_EXIT_PAUSE_SECONDS)
