@@ -186,7 +186,7 @@ def join_processes(context: Context, transport: str, bind_device: bool, exact_in
             ) from error
         atexit.register(_leave)
         context.plan.record("collectives", transport, f"offered for the {context.backend.name} backend")
-    atexit.unregister(_let_gloo_finish)
+    atexit.unregister(_let_gloo_finish)  # Pause only once, however many runtimes have joined.
     atexit.register(_let_gloo_finish)
     world = host = cast(ProcessGroup, dist.group.WORLD)
     if _HOST_TRANSPORT not in dist.get_backend():
@@ -206,9 +206,9 @@ def _leave() -> None:
 
 
 def _let_gloo_finish() -> None:
-    """Give gloo's threads the GIL, which they take to free the tensors of a collective that has returned.
+    """Pause at exit, so that gloo's threads can free the tensors of the last collective.
 
-    One that still waits for it when Python shuts down aborts the process. They cannot be joined while anything, such
-    as a model, refers to their group.
+    They need the GIL for that, and a thread that still waits for it when Python shuts down aborts the process. The
+    pause only makes this unlikely: the threads cannot be joined while anything, such as a model, holds their group.
     """
     time.sleep(_EXIT_PAUSE_SECONDS)
