@@ -10,6 +10,7 @@ from anychip.hookspecs import hookimpl
 from anychip.plan import Plan
 
 if TYPE_CHECKING:
+    from anychip.checkpoints.pretrained import load_model
     from anychip.recipes.settings.resolving import load_arguments
     from anychip.runtime import Runtime, active_backend, active_runtime
     from anychip.trainer import Trainer, TrainingArguments, adapt
@@ -31,6 +32,7 @@ __all__ = [
     "backends",
     "hookimpl",
     "load_arguments",
+    "load_model",
     "register",
 ]
 
@@ -42,6 +44,7 @@ _NEEDS_TORCH = {
     "TrainingArguments": "anychip.trainer",
     "adapt": "anychip.trainer",
     "load_arguments": "anychip.recipes.settings.resolving",
+    "load_model": "anychip.checkpoints.pretrained",
 }
 
 

@@ -7,6 +7,7 @@ _MODULES = (
     "as_stock",
     "communication",
     "layouts",
+    "loading",
     "loops",
     "kernels",
     "data",

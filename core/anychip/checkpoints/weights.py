@@ -12,8 +12,10 @@ from torch import nn
 from anychip.attributes import replaced
 from anychip.checkpoints.files import load
 from anychip.checkpoints.manifest import BESIDE_ADAPTER, damaged
+from anychip.checkpoints.pretrained import from_pretrained_deferred
 from anychip.checkpoints.weight_parts import WEIGHTS
 from anychip.errors import CheckpointError
+from anychip.layout.deferred import is_unread, unread_copy
 from anychip.layout.placed_model import PlacedModel, StateDict
 
 
@@ -135,10 +137,11 @@ def _missing(model: nn.Module, state: StateDict) -> list[str]:
 
 
 def _through_from_pretrained(model: nn.Module, folder: Path) -> StateDict | None:
-    if (from_pretrained := getattr(type(model), "from_pretrained", None)) is None:
+    if not hasattr(type(model), "from_pretrained"):
         return None
     try:
-        loaded, report = from_pretrained(folder, dtype="auto", output_loading_info=True)
+        loaded, report = from_pretrained_deferred(type(model), folder, dtype="auto", output_loading_info=True)
     except (RuntimeError, ValueError, TypeError):
         return None
-    return {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
+    state = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}
+    return {name: unread_copy(value) if is_unread(value) else value for name, value in state.items()}

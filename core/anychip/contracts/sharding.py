@@ -18,9 +18,20 @@ class ModelParallel:
 
     #: The backward pass already averages gradients over the data-parallel ranks.
     averages_gradients: bool = False
+    #: It implements `shard_from`. Otherwise each rank reads the full model before `shard` is called.
+    reads_shards: bool = False
 
     def shard(self, model: torch.nn.Module) -> None:
         """Shard the model in place and put it on the device. Every rank starts with the same weights."""
+
+    def shard_from(self, model: torch.nn.Module, read: Callable[[str], torch.Tensor]) -> None:
+        """Shard a model that has weights on the meta device, fill those, and put it on the device.
+
+        `read` returns a full weight by its name. All ranks call it once for each, in the same order. The tensor may
+        not have been read from its file yet: `narrow` it to this rank's shard, and then `clone` that. The same then
+        holds for what `scatter` is given.
+        """
+        raise NotImplementedError
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this rank's shard, as a plain tensor that shares memory with `tensor`."""

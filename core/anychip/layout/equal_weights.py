@@ -8,27 +8,33 @@ import xxhash
 from torch import nn
 
 from anychip.contracts import Collectives
+from anychip.layout.deferred import become, is_unread, materialise, origin_of
 from anychip.layout.together import require_agreement
 from anychip.portable.buckets import in_buckets
 
 
-def start_from_equal_weights(model: nn.Module, world: Collectives) -> None:
-    """Broadcast only what differs. Weights that are mapped from a file then stay shared between a host's ranks."""
+def start_from_equal_weights(model: nn.Module, world: Collectives, *, may_wait: bool) -> set[str]:
+    """Broadcast only what differs. Weights that are mapped from a file then stay shared between a host's ranks.
+
+    With `may_wait`, those that some rank does not hold in memory are left as they are. Returns their names.
+    """
     _require_the_same_model(model, world)
-    tensors = [*model.parameters(), *model.buffers()]
+    weights = dict(model.named_parameters())
+    tensors = {**weights, **dict(model.named_buffers())}
     # A rank's own number stands for a tensor that it cannot compare.
-    digests = torch.tensor(
-        [_digest(each) if _is_in_host_memory(each) else world.rank for each in tensors], device="cpu"
-    )
-    greatest, negated_least = world.all_reduce(torch.stack([digests, -digests]), "max")
-    differing = [each for each, differs in zip(tensors, greatest != -negated_least, strict=True) if differs]
-    # Under `accelerate launch --use_fsdp`, only rank 0 loads the weights.
-    for weight in model.parameters():
-        if weight.is_meta and world.rank > 0:
-            empty = nn.Parameter(torch.empty_like(weight, device="cpu"), weight.requires_grad)
-            torch.utils.swap_tensors(weight, empty)
+    digests = [world.rank if (digest := _digest(each)) is None else digest for each in tensors.values()]
+    absent = [name in weights and (each.is_meta or is_unread(each)) for name, each in tensors.items()]
+    own = torch.tensor([digests, [-digest for digest in digests], absent], dtype=torch.int64, device="cpu")
+    found = zip(tensors, *world.all_reduce(own, "max").tolist(), strict=True)
+    differing = {name: is_absent for name, greatest, negated_least, is_absent in found if greatest != -negated_least}
+    waiting = {name for name, is_absent in differing.items() if is_absent and may_wait}
+    sent = [tensors[name] for name in differing if name not in waiting]
+    for tensor in sent:
+        if world.rank > 0 and (tensor.is_meta or is_unread(tensor)):
+            become(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
     with world.one_graph():
-        in_buckets(differing, world.broadcast)
+        in_buckets(map(materialise, sent), world.broadcast)
+    return waiting
 
 
 def _require_the_same_model(model: nn.Module, world: Collectives) -> None:
@@ -41,12 +47,12 @@ def _require_the_same_model(model: nn.Module, world: Collectives) -> None:
         require_agreement(world, {f"config.{k}": repr(v) for k, v in settings if "_name_or_path" not in f"{k}{v}"})
 
 
-def _is_in_host_memory(tensor: torch.Tensor) -> bool:
+def _digest(tensor: torch.Tensor) -> int | None:
+    if is_unread(tensor):
+        return xxhash.xxh3_64_intdigest(origin_of(tensor).encode()) >> 1
     is_plain = type(tensor.data) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_quantized
-    return is_plain and tensor.is_cpu and tensor.numel() > 0
-
-
-def _digest(tensor: torch.Tensor) -> int:
+    if not (is_plain and tensor.is_cpu and tensor.numel() > 0):
+        return None
     # Not `numpy()`, after which a tensor can never be resized.
     content = np.from_dlpack(tensor.data.contiguous().view(-1)[:, None].view(torch.uint8))
     return xxhash.xxh3_64_intdigest(content.data) >> 1

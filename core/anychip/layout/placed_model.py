@@ -11,9 +11,11 @@ from torch import nn
 
 from anychip.attributes import replaced
 from anychip.contracts import AttentionKernel, Backend, DataParallel, DataParallelOptions, ModelParallel
+from anychip.layout.deferred import materialise
 from anychip.layout.device_scope import attending_with, device_scope
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
+from anychip.layout.reading_shards import reads_shards
 from anychip.layout.running_statistics import holds_plain_numbers, running_buffers
 from anychip.plan import Plan
 
@@ -168,7 +170,8 @@ class PlacedModel:
         def scatter(model: nn.Module, state: StateDict, *_: object) -> None:
             for name, parameter in model.named_parameters(remove_duplicate=False):
                 if name in state:
-                    state[name] = self.sharding.scatter(name, state[name], parameter)
+                    full = state[name] if reads_shards(self.sharding) else materialise(state[name])
+                    state[name] = self.sharding.scatter(name, full, parameter)
 
         with self.model.register_load_state_dict_pre_hook(scatter):
             yield

@@ -10,12 +10,16 @@ import torch
 from torch import nn
 
 from anychip.batching.tensors import warn_of_float64
-from anychip.contracts import Backend, ModelParallel
+from anychip.contracts import Backend, Collectives, ModelParallel
 from anychip.errors import SettingError
+from anychip.layout.deferred import materialise, on_meta
 from anychip.layout.equal_weights import start_from_equal_weights
 from anychip.layout.host_twin import is_probed_on_the_host, keep_host_weights
+from anychip.layout.initialising import defer_initialisation
 from anychip.layout.mesh import Mesh
 from anychip.layout.mixed_precision import MixedPrecision
+from anychip.layout.reading_shards import reads_shards, shard_and_read
+from anychip.layout.together import failing_together
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +60,11 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecis
             raise SettingError("This model is already sharded in another layout. Save it, and load it again.")
         _convert(model, precision)
         return
+    sharding, unsent = mesh.new_model_parallel and mesh.new_model_parallel(), set[str]()
+    _initialise_if_empty(model, mesh.world)
     before = dict(model.named_parameters())
     if mesh.world.size > 1:
-        start_from_equal_weights(model, mesh.world)
+        unsent = start_from_equal_weights(model, mesh.world, may_wait=reads_shards(sharding) and not needed)
         backend.end_step()
     if mesh.shards_models:
         _refuse_prompt_learning(model)
@@ -66,13 +72,21 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecis
     if (needed or mesh.shards_models) and _REFERENCE not in vars(model):
         vars(model)[_REFERENCE] = _copy_without_weights(model) if keep_reference else None
     _convert(model, precision)
-    if mesh.new_model_parallel is None:
+    if sharding is None:
         move_to_device(model, backend)
     else:
-        _shard(model, ShardingRecord(layout, mesh.new_model_parallel()))
+        shard_and_read(model, sharding, unsent, mesh.world, backend)
+        _mark_as_sharded(model, ShardingRecord(layout, sharding))
     for name, weight in model.named_parameters():
         if before.get(name, weight) is not weight:
             setattr(before[name], SUCCESSOR, weight)
+
+
+def _initialise_if_empty(model: nn.Module, world: Collectives) -> None:
+    """Rank 0 decides. Under `cpu_ram_efficient_loading` the others' weights are empty because it has loaded them."""
+    if world.broadcast_object(any(weight.is_meta for weight in model.parameters())):
+        with failing_together(world):
+            defer_initialisation(model)
 
 
 def _convert(model: nn.Module, precision: MixedPrecision) -> None:
@@ -82,8 +96,7 @@ def _convert(model: nn.Module, precision: MixedPrecision) -> None:
         vars(model)[_CONVERTED_FOR] = precision.name
 
 
-def _shard(model: nn.Module, record: ShardingRecord) -> None:
-    record.sharding.shard(model)
+def _mark_as_sharded(model: nn.Module, record: ShardingRecord) -> None:
     vars(model)[_SHARDING] = record
     for module in model.modules():
         if hasattr(type(module), "save_pretrained") and callable(save := module.save_pretrained):
@@ -96,6 +109,8 @@ def move_to_device(model: nn.Module, backend: Backend) -> None:
         if is_probed_on_the_host(backend.capabilities):
             keep_host_weights(model)
         backend.place(model)
+        for weight in model.parameters():  # A backend need not touch those that are on its device already.
+            materialise(weight)
 
 
 def _cast_float64(model: nn.Module, backend: Backend) -> None:
@@ -114,7 +129,7 @@ def _refuse_prompt_learning(model: nn.Module) -> None:
 
 
 def _copy_without_weights(model: nn.Module) -> nn.Module | None:
-    empty = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
+    empty = {id(p): nn.Parameter(on_meta(p), p.requires_grad) for p in model.parameters()}
     try:
         return copy.deepcopy(model, empty)
     except Exception:

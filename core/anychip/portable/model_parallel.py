@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from anychip.contracts import ShardingContext
@@ -27,13 +27,20 @@ def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
     return RowwiseParallel(input_layouts=Replicate() if style == "rowwise_split_input" else None)
 
 
+def _own_chunk(full: torch.Tensor, dim: int, chunks: int, index: int) -> torch.Tensor:
+    """The shard that DTensor gives a rank: that of `torch.chunk`, or an empty one if there are too few."""
+    length = full.shape[dim]
+    start, stop = (min(each * math.ceil(length / chunks), length) for each in (index, index + 1))
+    return full.narrow(dim, start, stop - start)
+
+
 class DTensorModelParallel(TensorParallel):
     def __init__(self, context: ShardingContext) -> None:
         super().__init__(context)
         self.averages_gradients = context.request.fully_shard and context.groups.data.size > 1
         self._shard_group_size = context.request.shard_group_size
 
-    def shard(self, model: nn.Module) -> None:
+    def _shard_modules(self, model: nn.Module) -> None:
         backend, groups = self._backend, self._groups
         ranks, shards = groups.data.size, self._shard_group_size
         data_sizes = {"replica": ranks // shards, "data": shards} if shards else {"data": ranks}
@@ -48,8 +55,10 @@ class DTensorModelParallel(TensorParallel):
             self._full_shard = FullShard(model, mesh[tuple(data_sizes)], groups.data)
             blocks = self._full_shard.blocks
             self._plan.record("sharded blocks", len(blocks), "each is gathered on its own; the rest as one")
-        else:
-            backend.place(model)
+
+    def _place(self, model: nn.Module) -> None:
+        if not self.averages_gradients:  # FSDP2 has placed it.
+            super()._place(model)
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
         with torch.no_grad():
@@ -69,8 +78,14 @@ class DTensorModelParallel(TensorParallel):
         if not isinstance(parameter, DTensor):
             return whole
         # PEFT shards what it loads, without knowing of the rearrangement.
-        full = self._arranged(name, whole.full_tensor() if isinstance(whole, DTensor) else whole)
-        return distribute_tensor(full, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        own = self._arranged(name, whole.full_tensor() if isinstance(whole, DTensor) else whole)
+        mesh, placements = parameter.device_mesh, parameter.placements
+        # Not `distribute_tensor`, which copies the full tensor to the device. Tensor parallel has sharded first.
+        for axis, placement in reversed(list(enumerate(placements))):
+            if (dim := getattr(placement, "dim", None)) is not None:
+                own = _own_chunk(own, dim, mesh.size(axis), mesh.get_local_rank(axis))
+        own = own.detach().to(self._backend.device, copy=True, memory_format=torch.contiguous_format)
+        return DTensor.from_local(own, mesh, placements, shape=parameter.shape, stride=parameter.stride())
 
     def finish_gradients(self, model: nn.Module) -> None:
         if self.averages_gradients:

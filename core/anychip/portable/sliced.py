@@ -85,7 +85,9 @@ class SlicedLinear(nn.Linear):
 
 
 def _own_shard(full: torch.Tensor, dimension: int, group: Collectives) -> torch.Tensor:
-    return full.tensor_split(group.size, dimension)[group.rank]
+    """What `tensor_split` would give this rank."""
+    width, extra = divmod(full.shape[dimension], group.size)
+    return full.narrow(dimension, group.rank * width + min(group.rank, extra), width + (group.rank < extra))
 
 
 class SlicedModelParallel(TensorParallel):
@@ -94,14 +96,16 @@ class SlicedModelParallel(TensorParallel):
         self._dims: dict[str, int] = {}
         self._sharded_weights: set[torch.Tensor] = set()
 
-    def shard(self, model: nn.Module) -> None:
+    def _shard_modules(self, model: nn.Module) -> None:
         def shard_layer(path: str, style: str) -> None:
             layer = SlicedLinear(cast(nn.Linear, model.get_submodule(path)), style, self._group)
             model.set_submodule(path, layer)
             self._dims.update({f"{path}.{name}": dimension for name, dimension in layer.dims.items()})
 
         self._shard_layers(model, shard_layer)
-        self._backend.place(model)
+
+    def _place(self, model: nn.Module) -> None:
+        super()._place(model)
         self._sharded_weights = {weight for name, weight in model.named_parameters() if name in self._dims}
 
     def shard_count(self, tensor: torch.Tensor) -> int:

@@ -41,6 +41,8 @@ def _swap_blocks(tensor: torch.Tensor, outer: int, inner: int) -> torch.Tensor:
 class TensorParallel(ModelParallel):
     """The base of tensor parallel on DTensor and on plain tensors: applies the plan, and completes the gradients."""
 
+    reads_shards = True
+
     def __init__(self, context: ShardingContext) -> None:
         self._backend, self._request, self._plan = context.backend, context.request, context.plan
         self._groups, self._group = context.groups, context.groups.tensor
@@ -48,6 +50,25 @@ class TensorParallel(ModelParallel):
         self._summed_prefixes: tuple[str, ...] = ()
         self._sharded_prefixes: tuple[str, ...] = ()
         self._gradients_compared = False
+
+    def shard(self, model: nn.Module) -> None:
+        self._shard_modules(model)
+        self._place(model)
+
+    def shard_from(self, model: nn.Module, read: Callable[[str], torch.Tensor]) -> None:
+        self._shard_modules(model)
+        for name, weight in model.named_parameters():
+            if weight.is_meta:
+                own = self.scatter(name, read(name), weight).clone(memory_format=torch.contiguous_format)
+                # The parameter stays the same object, so that ties and FSDP2 keep hold of it.
+                torch.utils.swap_tensors(weight, nn.Parameter(own, weight.requires_grad))
+        self._place(model)
+
+    def _shard_modules(self, model: nn.Module) -> None:
+        raise NotImplementedError
+
+    def _place(self, model: nn.Module) -> None:
+        self._backend.place(model)
 
     def _shard_layers(self, model: nn.Module, shard_layer: Callable[[str, str], object]) -> None:
         """Turn each layer of the plan into a plain `Linear`, then call `shard_layer` with its name and style."""

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from anychip.checkpoints import pretrained
 from anychip.errors import AnychipError, SettingError, describe, suggestion, warn
 from anychip.recipes.settings.job import Job
 
@@ -106,7 +107,8 @@ def load_model(job: Job, auto_class: Any, config: PretrainedConfig) -> LoadedMod
     untrained: list[str] = []
     with _loading_model(job):
         if job.model:
-            model, report = auto_class.from_pretrained(
+            model, report = pretrained.load_model(
+                auto_class,
                 job.model,
                 config=config,
                 dtype=torch.float32,

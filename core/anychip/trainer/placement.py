@@ -28,9 +28,10 @@ class ModelPlacement:
         """Move the model to the device, where scripts expect it once the Trainer exists.
 
         One that is to be sharded might not fit, and an optimizer that was made for it must follow its weights there.
+        Weights on the meta device wait too, since another rank may have their values.
         """
-        engine = self._binding.engine
-        if not engine.mesh.shards_models and not self._passed_optimizer:
+        engine, is_empty = self._binding.engine, any(weight.is_meta for weight in model.parameters())
+        if not (engine.mesh.shards_models or self._passed_optimizer or is_empty):
             move_to_device(model, engine.backend)
 
     def placed(self) -> PlacedModel:
