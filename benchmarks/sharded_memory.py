@@ -48,7 +48,7 @@ class Peaks(transformers.TrainerCallback):
 
 
 def train(source, folder, steps, callbacks, resume=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    model = anychip.load_model(transformers.AutoModelForCausalLM, source, dtype=torch.float32)
     torch.manual_seed(0)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (64, 16))]
     args = anychip.TrainingArguments(
@@ -69,7 +69,7 @@ def main():
         folder = group.broadcast_object(folder)
         tiny = transformers.LlamaConfig(**{**CONFIG.to_dict(), "num_hidden_layers": 1, "vocab_size": 100})
         for name, config in {"tiny": tiny, "large": CONFIG}.items() if group.rank == 0 else ():
-            transformers.LlamaForCausalLM(config).save_pretrained(f"{folder}/{name}")
+            transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(f"{folder}/{name}")
         group.barrier()
         train(f"{folder}/tiny", f"{folder}/warm-up", 1, [])  # So that imports are not counted.
         gc.collect()
