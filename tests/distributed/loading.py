@@ -1,6 +1,8 @@
 """Each rank reads or initialises only its own shards, and the result is that of one process."""
 
+import shutil
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -10,7 +12,7 @@ import transformers
 from accelerate import init_empty_weights
 
 from anychip import Runtime, hookimpl, load_model, portable, register
-from anychip.checkpoints import pretrained
+from anychip.checkpoints import manifest, pretrained
 from anychip.contracts import ModelParallel, ModelParallelOffer
 from anychip.layout import deferred
 from anychip.layout.initialising import defer_initialisation
@@ -147,6 +149,22 @@ def a_model_whose_weights_are_stored_under_other_names_resumes():
         build(model, extended(**settings, output_dir="b"), CAUSAL.rows(20)).train("a/checkpoint-1")
     oracle.assert_same_weights(*(CAUSAL_LM.from_pretrained(f"{run}/checkpoint-2") for run in "ab"), 0)
     assert sum(counts) <= local_size(model.parameters())
+
+
+@case(2)
+def the_ranks_share_the_checksums_of_each_copy_of_a_checkpoint():
+    def checksummed(folder):
+        with mock.patch.object(manifest, "describe_file", side_effect=manifest.describe_file) as spy:
+            runtime.load(folder, model, optimizer)
+        return runtime.collectives.all_gather_object({call.args[0].name for call in spy.call_args_list})
+
+    runtime, model = Runtime(**FULL), CAUSAL.model("llama")
+    model, optimizer = runtime.prepare(model, torch.optim.AdamW(model.parameters()))
+    runtime.save("shared", model, optimizer)
+    files = set(manifest.read_manifest(Path("shared"))["files"])
+    first, second = checksummed("shared")
+    assert first and second and first ^ second == files
+    assert checksummed(shutil.copytree("shared", f"own-{RANK}")) == [files, files]
 
 
 @case(2, slices=(portable.tensor_parallel_offer(),), unaware=(None,))

@@ -71,8 +71,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest
 
 
-def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) -> Manifest | None:
-    """Check that a checkpoint is complete and unchanged, and return its manifest."""
+def verify(folder: Path, *, share: slice = slice(None), only_weights: bool = False) -> Manifest | None:
+    """Check that a checkpoint is complete, and that this `share` of its files is unchanged. Returns its manifest."""
     if not folder.is_dir():
         raise damaged(folder, "there is no such folder")
     if (manifest := read_manifest(folder)) is None:
@@ -86,8 +86,9 @@ def verify(folder: Path, *, checksums: bool = True, only_weights: bool = False) 
             raise damaged(path, "it is missing")
         if (size := path.stat().st_size) != entry["size"]:
             raise damaged(path, f"it has {size} bytes of {entry['size']}")
+    own = sorted(files, key=lambda path: -files[path]["size"])[share]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(_verify_checksum, files if checksums else (), files.values()))
+        list(pool.map(_verify_checksum, own, map(files.__getitem__, own)))
     return manifest
 
 

@@ -1,10 +1,12 @@
 """Finds a checkpoint that is complete on every host. All ranks call each function, and fail together."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from anychip.checkpoints import history
-from anychip.checkpoints.manifest import DamagedError, Manifest, verify
+from anychip.checkpoints.manifest import MANIFEST, DamagedError, Manifest, verify
+from anychip.contracts import Collectives
 from anychip.errors import AnychipError, CheckpointError, describe, warn
 from anychip.layout.mesh import Mesh
 from anychip.layout.together import failing_together
@@ -57,5 +59,16 @@ def _verify(folder: Path, mesh: Mesh, only_weights: bool = False) -> Manifest | 
         unreadable = CheckpointError(f"Cannot read the checkpoint {folder} ({describe(error)}). Check the path.")
         return error if isinstance(error, AnychipError) else unreadable
 
+    share = _share_of_files(folder, mesh.world)
     with failing_together(mesh.world, explain=explain):
-        return verify(folder, checksums=mesh.processes.local_rank == 0, only_weights=only_weights)
+        return verify(folder, share=share, only_weights=only_weights)
+
+
+def _share_of_files(folder: Path, world: Collectives) -> slice:
+    """The ranks that see the same copy of a checkpoint take turns with its files, so that each is read once."""
+    copy = None
+    with suppress(OSError):
+        status = (folder / MANIFEST).stat()
+        copy = (status.st_ino, status.st_ctime_ns)
+    readers = [rank for rank, theirs in enumerate(world.all_gather_object(copy)) if theirs == copy]
+    return slice(readers.index(world.rank), None, len(readers))
