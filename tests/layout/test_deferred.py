@@ -89,6 +89,12 @@ def test_writing_to_a_slice_changes_the_weight(write):
     assert module.weight is weight and type(weight) is nn.Parameter and weight.requires_grad
 
 
+def test_loading_a_state_dict_leaves_it_unread():
+    (source, value), module = layer(), nn.Linear(2, 3, bias=False)
+    module.load_state_dict(source.state_dict())
+    assert torch.equal(module.weight, value) and is_unread(source.weight)
+
+
 def test_a_module_is_described_and_copied_unread_and_then_works_as_usual():
     module, value = layer()
     twin = copy.deepcopy(module.requires_grad_(False)).requires_grad_(True)

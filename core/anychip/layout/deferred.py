@@ -64,6 +64,8 @@ class DeferredTensor(torch.Tensor):
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if all(map(is_unread, tensors)) and (result := _put_off(name, func, args, kwargs)) is not None:
             return result
+        if name == "copy_" and len(args) > 1 and is_unread(args[1]):  # So that loading a state dict keeps none of it.
+            return func(args[0], materialise(unread_copy(args[1])), *args[2:], **kwargs)
         for tensor in tensors:
             materialise(tensor)
         return func(*args, **kwargs)
