@@ -1,4 +1,6 @@
-"""What each layout saves, and a data-parallel step beside the stock Trainer's. Every figure is a ratio in one run.
+"""What each layout saves and sends, and a data-parallel step beside the stock Trainer's.
+
+Every figure is a ratio in one run. Bytes sent are counted only for gloo on Linux.
 
 torchrun --standalone --nproc-per-node 2 benchmarks/scaling_out.py
 """
@@ -8,6 +10,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
@@ -46,14 +49,26 @@ def held_bytes(tensors):
     return sum({part.untyped_storage().data_ptr(): part.untyped_storage().nbytes() for part in parts}.values())
 
 
-def memory(folder, **layout):
-    """The bytes of weights and of optimizer state in the fullest process, and the largest weight's share."""
-    trainer = build(anychip.Trainer, folder, 2, anychip.Runtime(**layout))
-    largest = max(weight.numel() for weight in trainer.model.parameters()) / trainer.model.num_parameters()
+class Traffic(transformers.TrainerCallback):
+    """Counts the bytes that this process wrote in the latest step. The kernel's count covers gloo's sockets."""
+
+    total = in_step = 0
+
+    def on_step_end(self, *_, **__):
+        if (path := Path("/proc/self/io")).exists():
+            total = int(dict(line.split(": ") for line in path.read_text().splitlines())["wchar"])
+            self.total, self.in_step = total, total - self.total
+
+
+def costs(folder, **layout):
+    """The bytes of weights and of optimizer state on the fullest rank, and those that all ranks send in a step."""
+    trainer, traffic = build(anychip.Trainer, folder, 3, anychip.Runtime(**layout)), Traffic()
+    trainer.add_callback(traffic)
     trainer.train()
     state = [value for entry in trainer.optimizer.state.values() for value in entry.values()]
-    held = torch.tensor([held_bytes(trainer.model.parameters()), held_bytes(state)], device=trainer.runtime.device)
-    return trainer.runtime.collectives.all_reduce(held, "max").cpu(), largest
+    group = trainer.runtime.collectives
+    held = group.all_reduce(torch.tensor([held_bytes(trainer.model.parameters()), held_bytes(state)]), "max")
+    return torch.cat([held, group.all_reduce(torch.tensor([traffic.in_step]))])
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -84,12 +99,12 @@ def main():
     layouts = {"zero_1": True, "fully_shard": True, "tensor_parallel_size": group.size}
 
     with tempfile.TemporaryDirectory() as folder:
-        whole, largest = memory(folder)
-        show(f"{group.size} processes; share of data parallel's memory in the fullest process")
+        whole = costs(folder)
+        show(f"{group.size} ranks; over data parallel, which sends {whole[2] / whole[0]:.3f} models in a step")
         for name, value in layouts.items():
-            weights, state = (memory(folder, **{name: value})[0] / whole).tolist()
-            show(f"  {name:<22}weights {weights:.3f}   optimizer state {state:.3f}")
-        show(f"  limits: zero_1 state {1 / group.size + largest:.3f}, fully_shard weights {1.1 / group.size:.3f}")
+            weights, state, sent = (costs(folder, **{name: value}) / whole).tolist()
+            show(f"  {name:<22}weights {weights:.3f}   optimizer state {state:.3f}   bytes sent {sent:.3f}")
+        show(f"  limits: zero_1 bytes sent 1.05, fully_shard weights {1.1 / group.size:.3f}")
 
         ratios = []
         for turn in range(options.rounds):

@@ -34,6 +34,10 @@ def collectives():
     assert (
         group.reduce_scatter(torch.arange(5.0)).tolist() == (SIZE * torch.arange(5.0)).tensor_split(SIZE)[RANK].tolist()
     )
+    assert group.reduce_scatter(torch.arange(2.0 * SIZE).view(2, -1).T + RANK, "mean").tolist() == [
+        [RANK + sum(ranks) / SIZE, SIZE + RANK + sum(ranks) / SIZE]
+    ]
+    assert group.all_gather_even(torch.full((2, 1), RANK)).tolist() == [[r] for r in ranks for _ in range(2)]
     assert group.broadcast(torch.tensor([RANK]), source=1).item() == group.broadcast_object(RANK, source=1) == 1
     assert group.split([ranks[0::2], ranks[1::2]]).all_gather_object(RANK) == list(ranks[RANK % 2 :: 2])
 

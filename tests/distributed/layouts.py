@@ -209,13 +209,13 @@ def zero_1_is_data_parallel_with_less_state(kind, settings):
         groups = [{"params": model.bert.parameters()}, {"params": model.classifier.parameters(), "lr": 0.02}]
         optimizer = kind(groups, lr=0.001)
         given = (optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5))
-        args = extended(max_grad_norm=1.0, **layout, **settings)
+        args = extended(**layout, **settings)  # Not clipped, since the norm of slices is summed in another order.
         trainers.append(build(model, args, CLASSIFY.rows(64), optimizers=given))
         trainers[-1].train()
     oracle.assert_same_weights(trainers[1].model, trainers[0].model, 0)
     assert not torch.equal(model.classifier.weight, CLASSIFY.model("bert").classifier.weight)
-    sizes = [parameter.numel() for parameter in model.parameters()]
-    assert 0 < local_size(optimizer.state) <= sum(sizes) / SIZE + max(sizes)
+    held = sum(max(value.numel() for value in state.values()) for state in optimizer.state.values())
+    assert held == pytest.approx(model.num_parameters() / SIZE, abs=1)
 
 
 @case(2, **each(LAYOUTS))

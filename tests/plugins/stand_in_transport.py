@@ -52,6 +52,9 @@ class Transport(dist.ProcessGroup):
     def allgather(self, outputs, tensors, opts):
         return _finished(self._gloo.allgather([_inner(each) for each in outputs], _inner(tensors)), outputs[0])
 
+    def reduce_scatter(self, outputs, tensors, opts):
+        return _finished(self._gloo.reduce_scatter(_inner(outputs), [_inner(each) for each in tensors], opts), outputs)
+
     def all_gather_single_coalesced(self, outputs, tensors, opts):
         (output,), (tensor,) = _inner(outputs), _inner(tensors)
         return _finished(self._gloo._allgather_base(output, tensor, opts), outputs)

@@ -28,6 +28,7 @@ from anychip.contracts import (
 from anychip.portable.autocast import Autocast
 from anychip.portable.host_collectives import HostCollectives
 from anychip.portable.zero_1 import PartitionedOptimizer
+from support.flat_zero_1 import FlatRanges
 from support.kernels import Attention, Options
 
 
@@ -127,6 +128,31 @@ class NamesWrongHolders(PartitionedOptimizer):
         return 0
 
 
+class ReducesNothing(FlatRanges):
+    def reduce_gradients(self, parameters):
+        pass
+
+
+class HidesItsState(FlatRanges):
+    """It trains correctly, but a checkpoint gets none of the inner optimizer's state."""
+
+    gather_state, scatter_state = Zero1.gather_state, Zero1.scatter_state
+
+
+class SavesInItsOwnOrder(FlatRanges):
+    """It resumes its own checkpoints correctly, and no other layout does."""
+
+    def gather_state(self, parameter, state, keep):
+        return {key: value.flip(0) for key, value in super().gather_state(parameter, state, keep).items()}
+
+    def scatter_state(self, parameter, state):
+        return super().scatter_state(parameter, {key: value.flip(0) for key, value in state.items()})
+
+
+def zero_1(kind):
+    return Zero1Offer(name="z", create=kind)
+
+
 def collectives(kind):
     return CollectivesOffer(name="gloo", create=lambda c: kind(portable.collectives_offer("gloo").create(c)))
 
@@ -206,9 +232,12 @@ WRONG = {
     "never-full": ("out-of-memory", "does not know the error", Right),
     "idle-all-reduce": ("collectives", "all_reduce('sum') on the device", Right, collectives(SkipsReducing)),
     "idle-wrapper": ("data-parallel", "from that of one process", Right, collectives(WrapsInVain)),
-    "zero-keeps": ("zero-1", "from that of one", Right, SOUND, Zero1Offer(name="z", create=KeepsUpdatesToItself)),
-    "zero-unsaved": ("zero-1", "the resumed model", Right, SOUND, Zero1Offer(name="z", create=NamesWrongHolders)),
-    "zero-whole": ("zero-1", "holds 100%", Right, SOUND, Zero1Offer(name="z", create=lambda _: Zero1())),
+    "zero-keeps": ("zero-1", "from that of one", Right, SOUND, zero_1(KeepsUpdatesToItself)),
+    "zero-unsaved": ("zero-1", "the resumed model", Right, SOUND, zero_1(NamesWrongHolders)),
+    "zero-unreduced": ("zero-1", "the model is", Right, SOUND, zero_1(ReducesNothing)),
+    "zero-hides": ("zero-1", "the resumed model", Right, SOUND, zero_1(HidesItsState)),
+    "zero-own-order": ("zero-1", "resumed without sharding", Right, SOUND, zero_1(SavesInItsOwnOrder)),
+    "zero-whole": ("zero-1", "holds 100%", Right, SOUND, zero_1(lambda _: Zero1())),
     "tensor-whole": ("tensor-parallel", "holds 100%", Right, SOUND, sharding("tensor")),
     "full-whole": ("fully-shard", "holds 100%", Right, SOUND, sharding("full")),
 }

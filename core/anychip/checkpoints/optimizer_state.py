@@ -33,7 +33,7 @@ class OptimizerState:
         If the ranks share the writing, a parameter's state goes to one that holds some of it. Otherwise all of it goes
         to each rank that `commits`.
         """
-        saved, rank = self._optimizer.state_dict(), self._mesh.world.rank
+        saved, rank, width = self._optimizer.state_dict(), self._mesh.world.rank, self._mesh.tensor.size
         writers, size, numbers = self._writers() if shares else None, 0, count(1)
         states: dict[int, Contents] = {}
         name = f"optimizer-{rank}.pt" if shares else OPTIMIZER
@@ -41,7 +41,8 @@ class OptimizerState:
             if size >= limit:
                 yield f"optimizer-{rank}-{next(numbers)}.pt", self._with_names(saved, states)
                 states, size, name = {}, 0, f"optimizer-{rank}.pt"
-            state = self._gather(saved, index)
+            # The writer's tensor-parallel group joins its shards.
+            state = self._gather(saved, index, keep=not writers or writers[index] // width == rank // width)
             if holder is not None and not shares:
                 state = self._mesh.data.broadcast_object(to_host(state), holder)
             if state and (writers[index] == rank if writers else commits):
@@ -60,17 +61,16 @@ class OptimizerState:
             loads[writers[-1]] += size
         return writers
 
-    def _gather(self, saved: Contents, index: int) -> Contents:
+    def _gather(self, saved: Contents, index: int, keep: bool) -> Contents:
         parameter = self._parameters[index]
         sharding = self._placed.sharding_of(parameter)
+        state = self._placed.zero_1.gather_state(parameter, saved["state"].get(index, {}), keep)
 
         def full(value: torch.Tensor) -> torch.Tensor:
-            travels = self._placed.offloaded and self._mesh.shards_models  # Shards meet over the device's links.
+            travels = self._mesh.shards_models  # Shards meet over the device's links, and the state may be on the host.
             return sharding.gather(self._names[index], value.to(parameter.device) if travels else value)
 
-        return {
-            key: full(value) if is_per_element(value) else value for key, value in saved["state"].get(index, {}).items()
-        }
+        return {key: full(value) if is_per_element(value) else value for key, value in state.items()}
 
     def _with_names(self, saved: Contents, states: dict[int, Contents]) -> Contents:
         groups = [{**g, "param_names": [self._names[index] for index in g["params"]]} for g in saved["param_groups"]]
@@ -102,7 +102,7 @@ class OptimizerState:
             elif self._holders[index] in (None, self._mesh.data.rank):
                 mapped = saved["state"].get(places[name][1], {})
                 own = scatter_state(self._placed.sharding_of(parameter), name, mapped, parameter)
-                states[index] = map_tensors(_copied, own)
+                states[index] = map_tensors(_copied, self._placed.zero_1.scatter_state(parameter, own))
                 states[index] = to_host(states[index]) if self._placed.offloaded else states[index]
         states = {index: state for index, state in states.items() if state}
         masters = self._placed.masters

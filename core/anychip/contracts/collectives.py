@@ -68,6 +68,10 @@ class Collectives(ABC):
         """Reduce the ranks' tensors, and return this rank's shard of the first dimension, as by `tensor_split`."""
         return self.all_reduce(tensor.clone(), op).tensor_split(self.size)[self.rank]
 
+    def all_gather_even(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Do as `all_gather` for tensors of one shape, so that the ranks need not exchange their sizes."""
+        return self.all_gather(tensor)
+
     def broadcast_object(self, value: T, source: int = 0) -> T:
         """Return the value of rank `source`."""
         return self.all_gather_object(value)[source]

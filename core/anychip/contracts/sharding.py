@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import torch
@@ -46,15 +46,57 @@ class ModelParallel:
 
 
 class Zero1:
-    """Shards one optimizer's state. The base class keeps the full state on every rank."""
+    """Shards one optimizer's state. The base class keeps the full state on every rank.
+
+    To give a parameter's complete state to one rank, name its `holder`. To keep it in any other way, such as in slices
+    or outside the optimizer, implement `gather_state` and `scatter_state`.
+    """
 
     def shard(self, optimizer: torch.optim.Optimizer, local: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Decide which rank holds which state. `local` returns this rank's shard of a parameter."""
+        """Decide which rank holds which state. `local` is `ModelParallel.local`."""
 
     def holder(self, parameter: torch.Tensor) -> int | None:
-        """The data-parallel rank that holds a parameter's state, or `None` if all do."""
+        """The data-parallel rank that holds a parameter's state, or `None` if all hold some of it."""
         return None
 
+    def reduces(self, parameter: torch.Tensor) -> bool:
+        """Whether `reduce_gradients` and `gradient_slice` serve this parameter. All ranks must answer alike."""
+        return False
+
+    def reduce_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Average these parameters' gradients over the data-parallel ranks, at least in each rank's `gradient_slice`.
+
+        All ranks call this after backward, with the same parameters. It is left out for gradients that the core has
+        averaged in full, as it does when the user's code may read them.
+        """
+        raise NotImplementedError
+
+    def gradient_slice(self, parameter: torch.Tensor) -> torch.Tensor:
+        """Return the part of `local(parameter.grad)` that this rank updates from, as a view, which may be empty.
+
+        Each element must be in one rank's slice. The core takes the norm from the slices, and clips them in place.
+        """
+        raise NotImplementedError
+
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Update every parameter on every rank, from gradients that are already averaged and clipped."""
+        """Update every parameter on every rank, from gradients that are already averaged and clipped.
+
+        Master weights, kernels and offloading act inside `optimizer.step()`. For that call, a parameter's slice may
+        take its place in its group.
+        """
         optimizer.step()
+
+    def gather_state(self, parameter: torch.Tensor, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
+        """Return a parameter's state as the optimizer would hold it without ZeRO-1, on the device or on the host.
+
+        `state` is what `optimizer.state` has for it on this rank. All ranks call this for each parameter in turn when
+        they save, and those that do not `keep` the result may return an empty one.
+        """
+        return dict(state)
+
+    def scatter_state(self, parameter: torch.Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Return what `optimizer.state` is to hold of a loaded state. Inverts `gather_state`, without communication.
+
+        The tensors may be mapped from a file: read only this rank's part, and copy any that is kept elsewhere.
+        """
+        return dict(state)

@@ -14,6 +14,7 @@ from anychip.layout.kernel_step import LocalShard
 from anychip.layout.mixed_precision import HALF_PRECISION, widened
 from anychip.layout.optimizer_kinds import optimized_weights, why_no_master_weights
 from anychip.plan import Plan
+from anychip.portable.stand_ins import updating_instead
 
 #: The key of the copy in a weight's optimizer state, so that it is sharded, saved and resumed with that.
 MASTER = "master_weight"
@@ -28,7 +29,7 @@ class MasterWeights:
     #: Whether other weights keep a copy that came with a checkpoint.
     keeps_loaded: bool
     plan: Plan
-    #: This step's unscaled gradients of fp16 weights, which would underflow in fp16.
+    #: This step's unscaled gradients of fp16 weights, or this rank's slices of them, which would underflow in fp16.
     exact_gradients: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
 
     def covers(self, weight: torch.Tensor) -> bool:
@@ -46,23 +47,26 @@ class MasterWeights:
             self.dtypes = HALF_PRECISION
 
     @contextmanager
-    def standing_in(self) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-        """Give the optimizer the copies, and afterwards round them into the weights. Yields each copy's weight."""
-        optimizer = self.optimizer
+    def standing_in(
+        self, sliced_from: Mapping[torch.Tensor, torch.Tensor]
+    ) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+        """Give the optimizer the copies, and afterwards round them into the weights. Yields each copy's weight.
+
+        `sliced_from` gives the weight of each slice that the optimizer holds just now.
+        """
+        optimizer, exact = self.optimizer, self.exact_gradients
         with torch.no_grad():
-            masters = {weight: self._take_master(weight) for weight in self.covered()}
-        weights = {master: weight for weight, master in masters.items()}
+            masters = {each: self._take_master(each, exact.get(sliced_from.get(each, each))) for each in self.covered()}
         try:
-            _exchange(optimizer, masters)
-            yield weights
+            with updating_instead(optimizer, masters):
+                yield {master: weight for weight, master in masters.items()}
         finally:
-            _exchange(optimizer, weights)
             with torch.no_grad():
                 for weight, master in masters.items():
                     optimizer.state[weight][MASTER], master.grad = master, None
                     self.local(weight, weight).copy_(self.local(weight, master))
 
-    def _take_master(self, weight: torch.Tensor) -> torch.Tensor:
+    def _take_master(self, weight: torch.Tensor, exact: torch.Tensor | None) -> torch.Tensor:
         """Take the copy out of the state, which an optimizer fills in only while it is empty."""
         state, gradient = self.optimizer.state[weight], torch.as_tensor(weight.grad)
         master: torch.Tensor | None = state.pop(MASTER, None)
@@ -71,7 +75,7 @@ class MasterWeights:
             state.update({key: widened(each) for key, each in state.items() if isinstance(each, torch.Tensor)})
         else:
             _follow(self.local(weight, master), self.local(weight, weight))
-        if (exact := self.exact_gradients.get(weight)) is not None:
+        if exact is not None:
             _follow(self.local(weight, exact), self.local(weight, gradient))
         master.grad = gradient.float() if exact is None else exact
         return master
@@ -80,13 +84,6 @@ class MasterWeights:
 def _follow(exact: torch.Tensor, rounded: torch.Tensor) -> None:
     """Take over the elements that were changed since they were rounded, as by a callback or by loading weights."""
     exact.copy_(torch.where(exact.to(rounded.dtype) == rounded, exact, rounded.float()))
-
-
-def _exchange(optimizer: Optimizer, successors: Mapping[torch.Tensor, torch.Tensor]) -> None:
-    for group in optimizer.param_groups:
-        group["params"][:] = [successors.get(each, each) for each in group["params"]]
-    for old, new in successors.items():
-        optimizer.state[new] = optimizer.state.pop(old, {})
 
 
 def choose_master_dtypes(optimizer: Optimizer, choices: Choices, plan: Plan) -> tuple[torch.dtype, ...]:

@@ -67,20 +67,26 @@ class PlacedOptimizer:
             if only_if is None and self.kernel is None and self.offloaded is None and not self.masters.covered():
                 self.zero_1.step(optimizer)
                 return
-            # ZeRO-1 calls `step` with gradients only for this rank's weights, so only those are copied and masked.
-            step = partial(self._step_own_weights, optimizer.step, only_if)
+            # ZeRO-1 calls `step` for this rank's weights or slices alone, so only those are copied and masked.
+            sliced = {
+                place: each for place, each in enumerate(optimized_weights(optimizer)) if self.zero_1.reduces(each)
+            }
+            step = partial(self._step_own_weights, optimizer.step, only_if, sliced)
             if self.offloaded:
                 step = partial(self.offloaded.step_in_buckets, step)
             with hooks_outside(optimizer), replaced(optimizer, step=step):
                 self.zero_1.step(optimizer)
 
-    def _step_own_weights(self, own_step: Callable[[], object], only_if: torch.Tensor | None) -> None:
-        optimizer, masters = self.optimizer, self.masters
-        updated = {weight for weight in optimized_weights(optimizer) if weight.grad is not None}
-        first = {weight for weight in updated - self.stepped if not optimizer.state.get(weight)}
+    def _step_own_weights(
+        self, own_step: Callable[[], object], only_if: torch.Tensor | None, sliced: Mapping[int, torch.Tensor]
+    ) -> None:
+        """`sliced` has the weights whose places in the optimizer their slices may have taken, by place."""
+        optimizer, masters, held = self.optimizer, self.masters, optimized_weights(self.optimizer)
+        updated = {each: sliced.get(place, each) for place, each in enumerate(held) if each.grad is not None}
+        first = {each for each, weight in updated.items() if not (weight in self.stepped or optimizer.state.get(each))}
         with (
             nullcontext() if only_if is None else undone_unless(only_if, optimizer),
-            masters.standing_in() as weight_of,
+            masters.standing_in(updated) as weight_of,
         ):
             if self.kernel is None:
                 own_step()
@@ -92,7 +98,7 @@ class PlacedOptimizer:
                     is_first_step=lambda tensor: weight_of.get(tensor, tensor) in first,
                     local=lambda owner, tensor: masters.local(weight_of.get(owner, owner), tensor),
                 )
-        self.stepped.update(updated)
+        self.stepped.update(updated.values())
 
     def finish_loading(self) -> None:
         while self.still_to_load:
@@ -118,6 +124,7 @@ def place_optimizer(
     plan: Plan,
 ) -> PlacedOptimizer:
     """Point the optimizer at the placed weights, choose its kernels, and shard its state. All ranks call this."""
+    _require_same_slices(optimizer, mesh)
     owners: dict[torch.Tensor, PlacedModel] = {}
     for placed in models:
         follow_replaced_weights(optimizer, placed)
@@ -160,7 +167,8 @@ def place_optimizer(
         kernel=kernels.optimizer(optimizer),
         offloaded=offload_state(optimizer, masters.local, backend, choices),
     )
-    zero_1.shard(optimizer, lambda weight: masters.local(weight, weight))
+    # All models on a mesh are sharded in one way.
+    zero_1.shard(optimizer, (trained[0].sharding if trained else _UNSHARDED).local)
     if result.offloaded:  # Some optimizers make their state when they are built.
         for weight in weights:
             result.offloaded.to_host(weight)
@@ -193,6 +201,18 @@ def _choose_zero_1(optimizer: torch.optim.Optimizer, mesh: Mesh, plan: Plan) -> 
     plan.record("zero_1", False, f"not for {kind}: {reason}")
     warn(f"zero_1 is not used for {kind}, since {reason}. The result is the same, but every rank holds all its state.")
     return Zero1()
+
+
+def _require_same_slices(optimizer: torch.optim.Optimizer, mesh: Mesh) -> None:
+    """Refuse an optimizer whose state is sliced for another layout."""
+    earlier: PlacedOptimizer | None = vars(optimizer).get(_PLACED)
+    if earlier is None or (mesh.new_zero_1 and mesh.data.size == earlier.mesh.data.size):
+        return
+    if any(earlier.zero_1.reduces(weight) and optimizer.state.get(weight) for weight in optimized_weights(optimizer)):
+        raise SettingError(
+            "This optimizer's state is sliced for zero_1=True in another layout. Make a new optimizer, and load a "
+            "checkpoint into it to keep the state."
+        )
 
 
 def _require_shardable(kind: str, is_usual: bool) -> None:

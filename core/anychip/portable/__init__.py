@@ -159,11 +159,11 @@ def speedup_offers(
 
 
 def zero_1_offer() -> Zero1Offer:
-    """Offer ZeRO-1 over any collectives. One rank holds the complete state of each parameter."""
+    """Offer ZeRO-1 over any collectives. The state is sliced evenly where that is exact, else by whole parameters."""
 
     def create(context: ShardingContext) -> Zero1:
-        from anychip.portable.zero_1 import PartitionedOptimizer
+        from anychip.portable.sliced_optimizer import SlicedOptimizer
 
-        return PartitionedOptimizer(context.groups.data)
+        return SlicedOptimizer(context)
 
-    return Zero1Offer(name="whole parameters", create=create)
+    return Zero1Offer(name="slices or whole parameters", create=create)

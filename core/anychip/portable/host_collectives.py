@@ -19,6 +19,12 @@ class HostCollectives(Collectives):
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._host.all_gather(tensor.detach().cpu()).to(tensor.device)
 
+    def all_gather_even(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._host.all_gather_even(tensor.detach().cpu()).to(tensor.device)
+
+    def reduce_scatter(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
+        return self._host.reduce_scatter(tensor.detach().cpu(), op).to(tensor.device)
+
     def all_gather_object(self, value: T) -> list[T]:
         return self._host.all_gather_object(value)
 

@@ -10,6 +10,10 @@ from anychip.attributes import replaced
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return any(getattr(optimizer, name, None) for name in _HOOKS)
+
+
 @contextmanager
 def hooks_outside(optimizer: Optimizer) -> Iterator[None]:
     """The hooks run once, before and after the block, so that they see all gradients and all new weights."""

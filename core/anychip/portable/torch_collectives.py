@@ -93,6 +93,26 @@ class TorchCollectives(Collectives):
         dist.all_gather(parts, padded, group=group)
         return torch.cat([part[: int(length)] for part, length in zip(parts, lengths, strict=True)]).to(tensor.device)
 
+    def all_gather_even(self, tensor: torch.Tensor) -> torch.Tensor:
+        dense, group = self._sendable(torch.atleast_1d(tensor))
+        gathered = dense.new_empty((self.size, *dense.shape))
+        dist.all_gather(list(gathered.unbind()), dense, group=group)
+        return gathered.flatten(0, 1).to(tensor.device)
+
+    def reduce_scatter(self, tensor: torch.Tensor, op: Reduction = "sum") -> torch.Tensor:
+        if op not in ("sum", "mean") or not tensor.is_floating_point() or len(tensor) % self.size:
+            return super().reduce_scatter(tensor, op)
+        dense, group = self._sendable(tensor)
+        shards = dense.unflatten(0, (self.size, len(dense) // self.size))
+        if dense.device == _HOST:  # gloo's own reduce-scatter is an all-reduce, which sends twice as much.
+            received = torch.empty_like(shards)
+            dist.all_to_all_single(received, shards, group=group)
+            own = received.sum(0)
+        else:
+            own = torch.empty_like(shards[0])
+            dist.reduce_scatter(own, list(shards.unbind()), group=group)
+        return own.div_(self.size) if op == "mean" else own
+
     def all_gather_object(self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value, group=self._host)

@@ -1,4 +1,4 @@
-"""ZeRO-1: each rank updates some of the parameters, holds only their state, and broadcasts their new values.
+"""ZeRO-1 by whole parameters: each rank updates some, holds only their state, and broadcasts their new values.
 
 torch's ZeroRedundancyOptimizer partitions in the same way, but builds an optimizer of its own and needs
 torch.distributed. This keeps the user's optimizer, so its groups, hooks and scheduler stay attached.
@@ -25,8 +25,9 @@ class PartitionedOptimizer(Zero1):
         self._assign(optimizer)
 
     def _assign(self, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-        """Give each new trainable parameter to a rank, and return all the trainable parameters."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        """Give each new trainable parameter to a rank, unless it is sliced. Returns all that have a holder."""
+        trainable = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+        parameters = [parameter for parameter in trainable if not self.reduces(parameter)]
         # Largest first to the least loaded rank, which bounds a rank's load by the mean plus one parameter.
         for parameter in sorted((p for p in parameters if p not in self._holders), key=lambda p: -p.numel()):
             holder = self._holders[parameter] = self._loads.index(min(self._loads))

@@ -23,7 +23,7 @@ from anychip.runtime.step.skipped_steps import SkipWatch
 from anychip.runtime.step.training_step import StepListener, StepOptions
 from anychip.runtime.step.update import StepVerdict
 from anychip.trainer.binding import ArgumentBinding
-from anychip.trainer.compat.base_trainer import BaseTrainer, notify, overrides
+from anychip.trainer.compat.base_trainer import BaseTrainer, acts_after, listener_to, notify, overrides
 from anychip.trainer.compat.private_calls import ItemCount, PrivateCalls
 from anychip.trainer.idle_requests import LeftOutWeights
 from anychip.trainer.modes import set_optimizer_mode
@@ -58,6 +58,7 @@ class TrainerStep(StepListener):
         self._operations: dict[object, float] = {}
         self._counts_its_own_operations = overrides(self._trainer, "floating_point_ops")
         self._has_own_step = overrides(self._trainer, "training_step")
+        self._acts_after_backward = acts_after(self._trainer, "training_step")
         #: Whether the latest step ran out of memory and was redone.
         self.was_split = False
         #: The rate that the latest step used.
@@ -178,6 +179,11 @@ class TrainerStep(StepListener):
         if hasattr(transformers.Trainer, "loss_is_scaled_for_ga") and trainer.loss_is_scaled_for_ga is not None:
             return not trainer.loss_is_scaled_for_ga
         return trainer.compute_loss_func is None
+
+    def gradient_reader(self) -> str | None:
+        if self._acts_after_backward:
+            return "the Trainer's own training_step"
+        return listener_to(self._trainer, "on_pre_optimizer_step") or listener_to(self._trainer, "on_optimizer_step")
 
     def before_micro_batch(self, is_last: bool) -> None:
         self._trainer.accelerator.sync_gradients = is_last

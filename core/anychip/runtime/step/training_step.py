@@ -17,7 +17,7 @@ from anychip.checks.padding_check import choose_padding, shapes_agree
 from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import DataParallelOptions
 from anychip.layout.optimizer_kinds import optimized_weights
-from anychip.layout.running_statistics import RunningStatistics
+from anychip.layout.running_statistics import RunningStatistics, running_buffers
 from anychip.plan import Plan
 from anychip.runtime.step.active_speedups import ActiveSpeedups
 from anychip.runtime.step.findings import Findings
@@ -47,6 +47,10 @@ class StepOptions:
 
 class StepListener:
     """Hears what happens inside a step, as the Trainer's callbacks must."""
+
+    def gradient_reader(self) -> str | None:
+        """What of the user's code may read the averaged gradients."""
+        return None
 
     def before_micro_batch(self, is_last: bool) -> None: ...
 
@@ -95,10 +99,26 @@ class TrainingStep:
         self.verifier.verify(objective, self._padding.apply(first.batch).batch, self.plan)
         batches = max(placed.mesh.world.all_gather_object(len(own))) * options.steps
         self.findings.speedups = self.speedups.choose(first.batch, batches, self.findings.speedups, until)
-        # Wrapped last, since data parallel would take a probe for a step. A rank that redoes a pass must not average.
-        module = placed.for_training(options.data_parallel, during_backward=not self.limit.retries)
+        module = self._wrap(options.data_parallel)  # Last, since data parallel would take a probe for a step.
         self.module = module if options.compile is None else placed.backend.compile(module, options.compile)
         return self.module
+
+    def _wrap(self, options: DataParallelOptions) -> nn.Module:
+        """Return the module to train, which averages during backward unless that would send more than ZeRO-1 needs."""
+        placed, may_wrap = self._placed, not self.limit.retries  # A rank that redoes a pass must not average.
+        if not self.updater.sliced_weights():
+            return placed.for_training(options, during_backward=may_wrap)
+        readers = placed.mesh.world.all_gather_object(self.listener.gradient_reader() or self.updater.gradient_reader)
+        reader = next(filter(None, readers), None)
+        has_buffers = bool(running_buffers(placed.model))
+        module = placed.for_training(options, during_backward=may_wrap and bool(reader or has_buffers))
+        if reader:
+            self.plan.record("gradient reduction", "all-reduce", f"{reader} may read the full gradients")
+        elif module is not placed.model:
+            self.plan.record("gradient reduction", "all-reduce", "data parallel also keeps the model's buffers equal")
+        else:
+            self.plan.record("gradient reduction", "reduce-scatter", "each rank needs only its slices for zero_1")
+        return module
 
     def run(
         self, own: Sequence[MicroBatch], run_micro_batch: RunMicroBatch, max_norm: float | None
@@ -120,7 +140,7 @@ class TrainingStep:
         with group.one_graph() if self._reduces_in_the_backward_graph(batches, paddings) else nullcontext():
             loss = self.limit.run(lambda: self._accumulate(module, micro_batches, paddings, run_micro_batch), undo)
             with group.one_graph():
-                norm = self.updater.finish_gradients(weights, max_norm)
+                norm = self.updater.finish_gradients(weights, max_norm, in_full=bool(self.listener.gradient_reader()))
                 group.all_reduce(loss)
         verdict = self.updater.judge(loss, norm)
         self.listener.before_update(micro_batches)

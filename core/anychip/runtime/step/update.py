@@ -1,7 +1,7 @@
 """From finished backward passes to updated weights: average, unscale, clip, step."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,9 +9,11 @@ import torch
 
 from anychip.contracts import Backend, Collectives
 from anychip.layout.mixed_precision import HALF_PRECISION, MixedPrecision
+from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_optimizer import PlacedOptimizer
 from anychip.layout.running_statistics import RunningStatistics
 from anychip.portable.buckets import in_buckets
+from anychip.portable.step_hooks import has_step_hooks
 
 
 @dataclass(frozen=True)
@@ -34,44 +36,74 @@ class Updater:
         self._backend = backend
         self._precision, self._loss_scale = precision, precision.loss_scale
 
+    def sliced_weights(self) -> list[torch.Tensor]:
+        """The trained weights of whose gradients ZeRO-1 needs only a slice on each rank."""
+        weights = optimized_weights(self._placed.optimizer)
+        return [weight for weight in weights if weight.requires_grad and self._placed.zero_1.reduces(weight)]
+
+    @property
+    def gradient_reader(self) -> str | None:
+        """What of the optimizer's may read the full gradients."""
+        return "the optimizer's step hooks" if has_step_hooks(self._placed.optimizer) else None
+
     @torch.no_grad()
-    def finish_gradients(self, weights: Sequence[torch.Tensor], max_norm: float | None) -> torch.Tensor:
-        """Complete and clip the gradients. Returns their norm before clipping, which is the same on every rank."""
-        models, sharding_of = self._placed.models, self._placed.sharding_of
-        averaged = set().union(*(placed.take_averaged() for placed in models))
-        unfinished = [weight for weight in weights if weight not in averaged]
-        average_gradients(unfinished, self._mesh.data, lambda weight, gradient: sharding_of(weight).local(gradient))
-        for placed in models:
-            placed.sharding.finish_gradients(placed.model)
-        local = {weight: sharding_of(weight).local(weight.grad) for weight in weights if weight.grad is not None}
-        norm, exact = self._global_norm(local), self._exact_gradients()
+    def finish_gradients(
+        self, weights: Sequence[torch.Tensor], max_norm: float | None, *, in_full: bool = False
+    ) -> torch.Tensor:
+        """Complete and clip the gradients. Returns their norm before clipping, which is the same on every rank.
+
+        Unless they are wanted `in_full`, ZeRO-1 may complete only this rank's slices.
+        """
+        slices = self._average(weights, in_full or bool(self.gradient_reader))
+        exact, sharding_of = self._exact_gradients(), self._placed.sharding_of
+        local = {each: sharding_of(each).local(each.grad) for each in weights if each.grad is not None} | slices
+        norm = self._global_norm(local, slices)
         gradients = [*local.values(), *exact.values()]
         if self._loss_scale:
             _multiply(gradients, 1 / self._loss_scale.scale)
             norm = norm / self._loss_scale.scale
         if max_norm is not None and max_norm > 0:
             _multiply(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
-        for weight, gradient in exact.items():
-            local[weight].copy_(gradient)
+        for rounded, gradient in exact.items():
+            rounded.copy_(gradient)
         return norm
 
-    def _exact_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
-        """Copy to fp32 the scaled gradients of this rank's master weights. Returns this rank's shards of the copies."""
-        masters, holder = self._placed.masters, self._placed.zero_1.holder
-        scaled = masters.covered() if self._loss_scale else []
-        held = [weight for weight in scaled if holder(weight) in (None, self._mesh.data.rank)]
-        masters.exact_gradients = {weight: torch.as_tensor(weight.grad).float() for weight in held}
-        return {weight: masters.local(weight, gradient) for weight, gradient in masters.exact_gradients.items()}
+    def _average(self, weights: Sequence[torch.Tensor], in_full: bool) -> dict[torch.Tensor, torch.Tensor]:
+        """Average what backward has not. Returns this rank's slices of the gradients that are right only there."""
+        models, zero_1, group = self._placed.models, self._placed.zero_1, self._mesh.data
+        averaged = set().union(*(placed.take_averaged() for placed in models))
+        sliced = [weight for weight in self.sliced_weights() if weight not in averaged]
+        if sliced and self._mesh.world.sum_numbers([in_full])[0]:  # A callback or a hook may be on one rank alone.
+            sliced = []
+        averaged.update(sliced)
+        average_gradients([weight for weight in weights if weight not in averaged], group, self._placed.masters.local)
+        used = _fill_in_gradients(sliced, group)
+        for placed in models:
+            placed.sharding.finish_gradients(placed.model)
+        if used:
+            zero_1.reduce_gradients(used)
+        return {weight: zero_1.gradient_slice(weight) for weight in used}
 
-    def _global_norm(self, local: dict[torch.Tensor, torch.Tensor]) -> torch.Tensor:
-        if not self._mesh.shards_models:
+    def _exact_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Copy to fp32 the scaled gradients of this rank's master weights. Returns the copy of each local tensor."""
+        masters, zero_1 = self._placed.masters, self._placed.zero_1
+        scaled = masters.covered() if self._loss_scale else []
+        held = {
+            weight: zero_1.gradient_slice(weight) if zero_1.reduces(weight) else torch.as_tensor(weight.grad)
+            for weight in scaled
+            if zero_1.holder(weight) in (None, self._mesh.data.rank)
+        }
+        exact = masters.exact_gradients = {weight: gradient.float() for weight, gradient in held.items()}
+        return {masters.local(weight, held[weight]): masters.local(weight, exact[weight]) for weight in held}
+
+    def _global_norm(self, local: dict[torch.Tensor, torch.Tensor], sliced: Collection[torch.Tensor]) -> torch.Tensor:
+        if not self._mesh.shards_models and not sliced:
             return _norm(list(local.values())).to(self._backend.device, torch.float32)
         world = self._mesh.world
         by_copies: dict[int, list[torch.Tensor]] = {}
         for weight, gradient in local.items():
-            by_copies.setdefault(world.size // self._placed.sharding_of(weight).shard_count(weight), []).append(
-                gradient
-            )
+            holders = self._mesh.tensor.size if weight in sliced else world.size
+            by_copies.setdefault(holders // self._placed.sharding_of(weight).shard_count(weight), []).append(gradient)
         squares = torch.zeros((), device=self._backend.device)
         for copies, gradients in by_copies.items():
             squares += _norm(gradients).float().square() / copies
@@ -112,20 +144,23 @@ def average_gradients(
     local: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = lambda _, gradient: gradient,
 ) -> None:
     """Average gradients over the group. `local` gives this rank's shard of a weight's gradient."""
-    trained = [weight for weight in weights if weight.requires_grad]
-    if group.size == 1 or not trained:
-        return
-    # A weight that only some ranks used needs a gradient on all; one that none used must keep none.
-    users = group.sum_numbers([weight.grad is not None for weight in trained])
-    gradients = []
-    for weight, used in zip(trained, users, strict=True):
-        if used:
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            gradients.append(local(weight, weight.grad))
-    if any(0 < used < group.size for used in users):
+    if used := _fill_in_gradients([weight for weight in weights if weight.requires_grad], group):
+        gradients = [local(weight, torch.as_tensor(weight.grad)) for weight in used]
+        with group.one_graph():
+            in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"), group.bucket_bytes)
+
+
+def _fill_in_gradients(weights: Sequence[torch.Tensor], group: Collectives) -> list[torch.Tensor]:
+    """Give a gradient of zeros to each weight that only other ranks used. Returns the weights to average."""
+    if group.size == 1 or not weights:
+        return []
+    users = group.sum_numbers([weight.grad is not None for weight in weights])
+    used = [weight for weight, count in zip(weights, users, strict=True) if count]
+    for weight in used:
+        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    if any(0 < count < group.size for count in users):
         group.barrier()  # The ranks have done different work, which a lazy device must run before they communicate.
-    with group.one_graph():
-        in_buckets(gradients, lambda flat: group.all_reduce(flat, "mean"), group.bucket_bytes)
+    return used
 
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -5,11 +5,14 @@ since that would take longer than these checks do.
 """
 
 import time
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from anychip.batching.tensors import tensors_in
 from anychip.checkpoints.weights import load_weights
 from anychip.contracts import ModelParallelOffer
 from anychip.runtime.runtime import Runtime, engine_of
@@ -40,6 +43,7 @@ def collectives(job: CheckJob) -> str:
                 group.all_gather(move(torch.full((rank + 1, 1), float(rank)))),
                 [[theirs] for theirs in ranks for _ in range(theirs + 1)],
             ),
+            "all_gather_even": (group.all_gather_even(move(own[:1].clone())), list(ranks)),
             "reduce_scatter": (group.reduce_scatter(move(torch.arange(float(size)) + rank)), [rank * size + total]),
         }
         calls.update({f"{name} on the {place}": call for name, call in others.items()})
@@ -87,12 +91,21 @@ def _step(
     runtime.step(optimizer, max_grad_norm=_MAX_NORM)
 
 
-def _train(job: CheckJob, runtime: Runtime) -> tuple[float, float]:
-    """Train 3 steps, and the last again from a checkpoint.
+def _resumed(runtime: Runtime, folder: Path, examples: TensorDataset) -> nn.Module:
+    model: nn.Module
+    model, optimizer, loader = runtime.prepare(*_model_and_optimizer(2), DataLoader(examples, _STEP_EXAMPLES))
+    runtime.load(folder, model, optimizer)
+    for batch in loader:
+        _step(runtime, model, optimizer, *batch)
+    return model
+
+
+def _train(job: CheckJob, **layout: object) -> tuple[float, float]:
+    """Train 3 steps, and the last again from a checkpoint, both in this layout and in plain data parallel.
 
     Return the error against one CPU process, and this rank's fraction of the optimizer state.
     """
-    generator = torch.Generator().manual_seed(0)
+    runtime, generator = job.runtime(**layout), torch.Generator().manual_seed(0)
     inputs, targets = (torch.randn(3 * _STEP_EXAMPLES, width, generator=generator) for width in (8, 4))
     batches = DataLoader(TensorDataset(inputs, targets), _STEP_EXAMPLES)
     expected, plain = _model_and_optimizer(0)
@@ -106,35 +119,36 @@ def _train(job: CheckJob, runtime: Runtime) -> tuple[float, float]:
     # Each rank starts from different weights, and must receive rank 0's.
     model, optimizer, loader = runtime.prepare(*_model_and_optimizer(runtime.collectives.rank), batches)
     for step, batch in enumerate(loader, start=1):
-        _step(runtime, model, optimizer, *batch)
+        # The second step's gradients are left to the update to reduce, which ZeRO-1 may do in its own way.
+        with runtime.no_sync() if step == 2 else nullcontext():
+            _step(runtime, model, optimizer, *batch)
         if step > 1:
             runtime.save(job.folder / f"step-{step}", model, optimizer)
     last_examples = TensorDataset(inputs[-_STEP_EXAMPLES:], targets[-_STEP_EXAMPLES:])
-    resumed, fresh, rest = runtime.prepare(*_model_and_optimizer(2), DataLoader(last_examples, _STEP_EXAMPLES))
-    runtime.load(job.folder / "step-2", resumed, fresh)
-    for batch in rest:
-        _step(runtime, resumed, fresh, *batch)
+    trained = {"model": model, "resumed model": _resumed(runtime, job.folder / "step-2", last_examples)}
+    if layout:
+        trained["model resumed without sharding"] = _resumed(job.runtime(), job.folder / "step-2", last_examples)
     saved, _ = _model_and_optimizer(1)
     load_weights(saved, job.folder / "step-3")
     with torch.no_grad():
-        outputs = {"model": model(runtime.backend.move(inputs)).cpu(), "saved model": saved(inputs)}
-        outputs["resumed model"] = resumed(runtime.backend.move(inputs)).cpu()
+        outputs = {name: each(runtime.backend.move(inputs)).cpu() for name, each in trained.items()}
+        outputs["saved model"] = saved(inputs)
         after = expected(inputs)
 
     errors = {name: float((output - after).norm() / (after - before).norm()) for name, output in outputs.items()}
     for name, error in errors.items():
         require(error < TOLERANCE, f"after 3 steps the {name} is {error:.1%} from that of one process on the CPU")
     local = engine_of(runtime).as_it_is(model).sharding.local
-    held = sum(local(state["momentum_buffer"]).numel() for state in optimizer.state.values())
+    held = sum(local(each).numel() for each in tensors_in(list(optimizer.state.values())))
     return max(errors.values()), held / sum(weight.numel() for weight in expected.parameters())
 
 
 def data_parallel(job: CheckJob) -> str:
-    return f"3 steps end within {_train(job, job.runtime())[0]:.0e} of one process on the CPU"
+    return f"3 steps end within {_train(job)[0]:.0e} of one process on the CPU"
 
 
 def _sharded(job: CheckJob, what: str, **layout: object) -> str:
-    error, held = _train(job, job.runtime(**layout))
+    error, held = _train(job, **layout)
     require(held < 0.8, f"nothing is saved: this rank holds {held:.0%} of the {what}")
     return f"3 steps end within {error:.0e}, with {held:.0%} of the {what} on a rank"
 

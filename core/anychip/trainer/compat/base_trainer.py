@@ -91,6 +91,14 @@ def has_stock_loss(trainer: BaseTrainer) -> bool:
     return is_stock_model(trainer.model) and not trainer.compute_loss_func and not overrides(trainer, "compute_loss")
 
 
+def listener_to(trainer: BaseTrainer, event: str) -> str | None:
+    """The name of the first callback's method that acts on an event."""
+    for callback in trainer.callback_handler.callbacks:
+        if getattr(getattr(callback, event), "__func__", None) is not getattr(transformers.TrainerCallback, event):
+            return f"{type(callback).__name__}.{event}"
+    return None
+
+
 def notify(trainer: BaseTrainer, event: str) -> None:
     """Tell the callbacks of an event, such as "on_step_end"."""
     trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
