@@ -7,6 +7,7 @@ since that would take longer than these checks do.
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import nn
@@ -92,12 +93,11 @@ def _step(
 
 
 def _resumed(runtime: Runtime, folder: Path, examples: TensorDataset) -> nn.Module:
-    model: nn.Module
     model, optimizer, loader = runtime.prepare(*_model_and_optimizer(2), DataLoader(examples, _STEP_EXAMPLES))
     runtime.load(folder, model, optimizer)
     for batch in loader:
         _step(runtime, model, optimizer, *batch)
-    return model
+    return cast(nn.Module, model)
 
 
 def _train(job: CheckJob, **layout: object) -> tuple[float, float]:
