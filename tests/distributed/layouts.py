@@ -266,7 +266,8 @@ class Branching(torch.nn.Module):
 BRANCHING_ROWS = [{"features": [n / 9, 1.0], "branch": n % 3 // 2, "labels": n / 5} for n in range(9)]
 
 
-@case(2, during_backward=(ZERO, "during backward"), after_backward=(ZERO, "after backward"), full=(FULL, None))
+@case(2, during_backward=({}, "during backward"), after_backward=({}, "after backward"))
+@case(2, zero=(ZERO, None), full=(FULL, None))
 def unused_parameters(layout, averaging):
     model, expected = Branching(torch.nn.ModuleDict), Branching(torch.nn.ModuleDict)
     optimizers = [torch.optim.SGD(each.parameters(), 0.1, weight_decay=0.5) for each in (model, expected)]
