@@ -68,7 +68,7 @@ def one_rank_has_a_loss_that_is_not_finite(layout):
 
 
 @case(2)
-def a_signal_to_one_rank_stops_all_and_each_writes_its_own_state():
+def a_signal_to_one_rank_stops_all_and_each_writes_a_part_of_the_state():
     def trainer_for(**keywords):
         args = extended(**{**SAVING, **ZERO, "save_strategy": "no"})
         return build(CLASSIFY.model("bert", 0.1), args, CLASSIFY.rows(24), **keywords)
@@ -78,8 +78,8 @@ def a_signal_to_one_rank_stops_all_and_each_writes_its_own_state():
     stopping = At("on_step_begin", 1, lambda: RANK and signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit, match="143"):
         trainer_for(callbacks=[stopping]).train()
-    own = torch.load(f"out/checkpoint-2/optimizer-{RANK}.pt", weights_only=True)["state"]
-    assert own.keys() == whole.optimizer.state_dict()["state"].keys()
+    first, second = (torch.load(f"out/checkpoint-2/optimizer-{n}.pt", weights_only=True)["state"] for n in (0, 1))
+    assert first and second and sorted([*first, *second]) == sorted(whole.optimizer.state_dict()["state"])
     resumed.train("auto")
     oracle.assert_same_weights(resumed.model, whole.model, 0)
 
