@@ -20,6 +20,7 @@ _MODULES = (
     "verification",
     "extensions",
     "xla",
+    "zero_1",
 )
 _CASES = []
 
