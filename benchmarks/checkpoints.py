@@ -19,25 +19,37 @@ import transformers
 
 import anychip
 
+SAVES = 3
+
 
 class Stopwatch(transformers.TrainerCallback):
-    def __init__(self):
-        self.saves, self.first_step, self.save_began = [], None, None
+    """Asks for some saves, each once the one before is complete, and adds up the time between steps for each."""
+
+    def __init__(self, saves):
+        self.wanted, self.saves, self.complete, self.first_step, self.step_ended = saves, [], 0, None, None
 
     def on_step_end(self, args, state, control, **_):
         self.first_step = self.first_step or time.perf_counter()
-        if control.should_save and hasattr(os, "sync"):
-            os.sync()  # So that no save pays for the one before.
-        self.save_began = time.perf_counter() if control.should_save else None
+        if self.wanted and self.complete == self.wanted:
+            control.should_training_stop = True
+        elif self.wanted and self.complete == len(self.saves):
+            control.should_save = True
+            self.saves.append(0.0)
+            if hasattr(os, "sync"):
+                os.sync()  # So that no save pays for the one before.
+        self.step_ended = time.perf_counter()
+
+    def on_save(self, args, state, control, **_):
+        self.complete += 1
 
     def on_step_begin(self, args, state, control, **_):
-        if self.save_began:
-            self.saves.append(time.perf_counter() - self.save_began)
+        if self.saves:
+            self.saves[-1] += time.perf_counter() - self.step_ended
 
 
-def train(trainer_class, config, rows, folder, resume=None, **settings):
+def train(trainer_class, config, rows, folder, resume=None, saves=0, **settings):
     args = transformers.TrainingArguments(folder, report_to="none", disable_tqdm=True, **settings)
-    model, stopwatch = transformers.AutoModelForSequenceClassification.from_config(config), Stopwatch()
+    model, stopwatch = transformers.AutoModelForSequenceClassification.from_config(config), Stopwatch(saves)
     trainer = trainer_class(model, args, train_dataset=rows, callbacks=[stopwatch])
     trainer.remove_callback(transformers.PrinterCallback)
     stopwatch.started = time.perf_counter()
@@ -57,15 +69,19 @@ def saving_in_the_background(*arguments, **keywords):
 def save_times(folder, rounds):
     config, trainers = transformers.GPT2Config(n_layer=6, pad_token_id=0), {"stock": transformers.Trainer}
     trainers.update(anychip=anychip.Trainer, async_save=saving_in_the_background)
-    times = {name: [] for name in trainers}
+    runs = {name: [] for name in trainers}
     for turn in range(2 * rounds):
         for name in list(trainers)[:: 1 if turn % 2 else -1]:
-            times[name] += train(trainers[name], config, table(24), folder, max_steps=3, save_steps=2).saves
+            watch = train(trainers[name], config, table(8000), folder, saves=SAVES, save_strategy="no")
+            runs[name].append(watch.saves)
             shutil.rmtree(folder)
-    print(f"training is held up by a save of 82M parameters with AdamW, median of {2 * rounds}")
-    for name, seconds in times.items():
-        median, stock = statistics.median(seconds), statistics.median(times["stock"])
-        print(f"  {name:<11}{median:.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), {median / stock:.2f} of stock's")
+    for title, which in {"a run's first save": slice(1), "each later save": slice(1, None)}.items():
+        times = {name: [seconds for saves in each for seconds in saves[which]] for name, each in runs.items()}
+        print(f"training is held up by {title} of 82M parameters with AdamW, median of {len(times['stock'])}")
+        for name, seconds in times.items():
+            median, stock = statistics.median(seconds), statistics.median(times["stock"])
+            spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
+            print(f"  {name:<11}{median:.2f} s ({spread}), {median / stock:.2f} of stock's")
 
 
 def resume_times(folder, rounds):

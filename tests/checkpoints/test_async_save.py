@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -13,7 +14,7 @@ import transformers
 
 import anychip
 from anychip import AnychipError
-from anychip.checkpoints import files
+from anychip.checkpoints import files, snapshot
 from anychip.cli import main
 from support.faults import At
 from support.oracle import assert_same_weights
@@ -57,6 +58,28 @@ def test_training_goes_on_and_the_checkpoint_is_of_the_step_that_saved(disk):
     resumed = trainer_for(settings, seed=1)
     resumed.train("out/checkpoint-3")
     assert_same_weights(resumed.model, trainer.model, 0)
+
+
+def test_later_saves_reuse_the_first_snapshots_memory():
+    settings = {"max_steps": 3}
+    with mock.patch.object(snapshot, "np", wraps=np) as numpy:
+        counts = []
+        counting = [At("on_step_end", step, lambda: counts.append(numpy.empty.call_count)) for step in (1, 2)]
+        numpy.uint8 = np.uint8
+        trainer_for(settings | IN_BACKGROUND, callbacks=counting).train()
+    assert counts[0] < counts[1] == numpy.empty.call_count
+    trainer_for({**settings, "output_dir": "at-once"}).train()
+    for step in (1, 2, 3):
+        assert_same_state(f"out/checkpoint-{step}", f"at-once/checkpoint-{step}")
+
+
+def test_a_snapshot_keeps_its_memory_until_it_is_written():
+    def write_while_another_is_taken(contents):
+        memory.snapshot({"weight": torch.ones(4)})
+        return contents["weight"].tolist()
+
+    memory = snapshot.SnapshotMemory()
+    assert memory.write(write_while_another_is_taken, memory.snapshot({"weight": torch.zeros(4)})) == [0] * 4
 
 
 def test_callbacks_hear_of_complete_checkpoints_and_rotation_keeps_the_best():

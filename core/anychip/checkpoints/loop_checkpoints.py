@@ -15,6 +15,7 @@ from anychip.checkpoints import folders, history
 from anychip.checkpoints.manifest import MANIFEST, TRAINER_STATE
 from anychip.checkpoints.parts import WriteQueue
 from anychip.checkpoints.reader import VerifiedCheckpoint, open_checkpoint, open_newest
+from anychip.checkpoints.snapshot import SnapshotMemory
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.weight_parts import make_way_for_parts, queue_weight_parts, weight_parts
 from anychip.checkpoints.weights import save_weights, unsaved_base_weights
@@ -37,6 +38,7 @@ class LoopCheckpoints:
         #: The save that is going on in the background, and what is left to do when it is over.
         self._outcome: Future[None] | None = None
         self._unfinished = ExitStack()
+        self._snapshots = SnapshotMemory()
 
     def save(
         self,
@@ -76,8 +78,8 @@ class LoopCheckpoints:
             if keep is not None:
                 history.rotate(folder.parent, self._run, keep, {folder})
 
-        record = {"run": self._run, **record}
-        outcome = writer.write(folder, state, record, write_model, in_background=in_background, after_commit=rotate)
+        record, snapshots = {"run": self._run, **record}, self._snapshots if in_background else None
+        outcome = writer.write(folder, state, record, write_model, snapshots=snapshots, after_commit=rotate)
         if outcome is not None:
             self._outcome = outcome
             at_exit = atexit.register(partial(_fail_at_exit, folder, outcome))

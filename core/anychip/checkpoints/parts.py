@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from typing import TypeVar
 
 from anychip.checkpoints.files import Contents
 from anychip.checkpoints.manifest import FileEntry
-from anychip.checkpoints.snapshot import can_snapshot, snapshot
+from anychip.checkpoints.snapshot import SnapshotMemory, can_snapshot
 from anychip.layout.placed_model import PlacedModel
 
 T = TypeVar("T")
@@ -35,25 +36,33 @@ def part_bytes(placed: PlacedModel, *, is_sharded: bool) -> float:
 class WriteQueue:
     """One rank's files, written in turn on a thread. Errors wait for `entries`, so that ranks keep in step."""
 
-    def __init__(self, *, in_background: bool = False) -> None:
-        #: Whether training goes on meanwhile.
-        self.in_background = in_background
+    def __init__(self, snapshots: SnapshotMemory | None = None) -> None:
+        """With `snapshots`, training goes on while the files are written."""
+        self._snapshots, self.in_background = snapshots, snapshots is not None
         #: What the committing rank does once all ranks have written.
         self.last_touches: list[Callable[[], None]] = []
         self._thread = ThreadPoolExecutor(1, "anychip-checkpoint")
         self._writes: list[Future[Entries]] = []
+        self._held_back: list[Callable[[], Entries]] = []
 
     def add(self, write: Callable[[Contents], Entries], contents: Contents, *, is_copy: bool = False) -> None:
-        """Write `contents`, which training may go on to change unless it `is_copy`."""
-        if not self.in_background:
+        """Write `contents`, which training may go on to change unless it `is_copy`.
+
+        In the background, writing begins with `then`, so that it does not slow the copies that training waits for.
+        """
+        if self._snapshots is None:
             self.wait()
-        if self.in_background and not is_copy and can_snapshot(contents):
-            contents, is_copy = snapshot(contents), True
-        self._writes.append(self._thread.submit(write, contents))
-        if self.in_background and not is_copy:
+            self._writes.append(self._thread.submit(write, contents))
+        elif is_copy:
+            self._held_back.append(partial(write, contents))
+        elif can_snapshot(contents):
+            self._held_back.append(partial(self._snapshots.write, write, self._snapshots.snapshot(contents)))
+        else:
+            self._writes.append(self._thread.submit(write, contents))
             self.wait()
 
     def wait(self) -> None:
+        """Wait for the writing that has begun."""
         wait(self._writes)
 
     def entries(self) -> Entries:
@@ -63,4 +72,6 @@ class WriteQueue:
 
     def then(self, finish: Callable[[], T]) -> Future[T]:
         """Run this on the thread after the files. The process does not exit before it has."""
+        self._writes += map(self._thread.submit, self._held_back)
+        self._held_back.clear()
         return self._thread.submit(finish)

@@ -14,6 +14,7 @@ from anychip.checkpoints.files import Contents
 from anychip.checkpoints.lock import locked
 from anychip.checkpoints.manifest import BESIDE_ADAPTER, describe_file, write_manifest
 from anychip.checkpoints.parts import Entries, WriteQueue
+from anychip.checkpoints.snapshot import SnapshotMemory
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.weights import trained_beside_adapters
 from anychip.errors import AnychipError, CheckpointError, describe
@@ -79,16 +80,17 @@ class CheckpointWriter:
         *,
         write_first: Callable[[Path], None] = lambda folder: None,
         weights_only: bool = False,
-        in_background: bool = False,
+        snapshots: SnapshotMemory | None = None,
         after_commit: Callable[[], None] = lambda: None,
     ) -> Future[None] | None:
-        """Write a checkpoint, with `record` in its manifest. In the background, its outcome is for `has_completed`.
+        """Write a checkpoint, with `record` in its manifest.
 
+        With `snapshots` it is written in the background, and its outcome is for `has_completed`.
         `write_model` and `write_first` are given the folder, and may communicate. The state's files replace any of
         the same name that `write_first` has left. `after_commit` runs on a rank that has published the folder.
         """
         self._require_finite(state)
-        staging, queue = folders.staging_path(folder), WriteQueue(in_background=in_background)
+        staging, queue = folders.staging_path(folder), WriteQueue(snapshots)
         # As it is now, since training may go on.
         commit = partial(self._commit, folder, json.loads(json.dumps(record)), queue, after_commit)
         with ExitStack() as cleanup:
@@ -104,7 +106,7 @@ class CheckpointWriter:
                 queue.add(partial(_write_file, staging / name), contents)
             with self._together(folder):
                 write_model(staging, queue)
-            if in_background:
+            if queue.in_background:
                 cleanup.pop_all()
                 return queue.then(partial(self._complete, staging, queue, commit))
             with self._together(folder):

@@ -14,6 +14,7 @@ from anychip.checkpoints import history
 from anychip.checkpoints.folders import step_of
 from anychip.checkpoints.manifest import TRAINER_STATE
 from anychip.checkpoints.parts import WriteQueue
+from anychip.checkpoints.snapshot import SnapshotMemory
 from anychip.checkpoints.training_state import TrainingState
 from anychip.checkpoints.writer import CheckpointWriter
 from anychip.errors import warn
@@ -39,6 +40,8 @@ class TrainerCheckpoints:
         self.open: OpenCheckpoint | None = None
         #: The save that is going on in the background.
         self._unfinished: Future[None] | None = None
+        self._snapshots = SnapshotMemory()
+        until.callback(self._snapshots.clear)
         self._in_background = binding.engine.request.async_save
         if self._in_background and acts_after(trainer, "_save_checkpoint"):
             self._in_background = False
@@ -119,7 +122,7 @@ class TrainerCheckpoints:
             write_model,
             write_first=write_extra_state,
             weights_only=record.weights_only,
-            in_background=self._in_background,
+            snapshots=self._snapshots if self._in_background else None,
         )
         self.last = folder
         if self._unfinished is None:
