@@ -11,7 +11,7 @@ from torch import nn
 
 import anychip
 from anychip import AnychipError, Runtime, hookimpl, portable
-from anychip.checks.verification import preparation, verifier
+from anychip.checks.verification import dequantising, preparation, verifier
 from support import oracle
 from support.plugins import register_backend
 from support.tasks import CAUSAL, CLASSIFY, collate
@@ -201,6 +201,76 @@ def test_little_memory_cuts_the_check_down_and_less_skips_it(monkeypatch):
         trainer_on(Right, verify=True).train()
 
 
+def with_room_for(blocks, model, monkeypatch):
+    """Leave the host the memory to check a BERT of this many blocks, and not of one more."""
+    block = sum(weight.numel() for weight in model.bert.encoder.layer[0].parameters())
+    weights = model.num_parameters() - (model.config.num_hidden_layers - blocks - 0.5) * block
+    monkeypatch.setattr(preparation, "free_host_memory", lambda: int(2 * 12 * weights))
+    return model
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_model_too_large_for_the_host_is_checked_on_a_slice_and_trained_in_full(blocks, monkeypatch):
+    model = with_room_for(blocks, CLASSIFY.model("bert", num_hidden_layers=5), monkeypatch)
+    oracle.train(expected := copy.deepcopy(model), CLASSIFY.rows(4), 4)
+    status, reason = outcome(trainer_on(Right, model, CLASSIFY.rows(4)))
+    assert status == "passed" and f"slice of the model with {blocks} of its 5 blocks for lack of host memory" in reason
+    oracle.assert_same_weights(model, expected)
+
+
+@pytest.mark.parametrize(
+    ("create", "message"),
+    [
+        (with_kernel("gelu", times(-1)), r"layer\.0\.intermediate.* its forward"),
+        (BAD_BACKWARD, r"layer\.1\.intermediate.* its backward"),
+        (with_kernel("embedding_dense_backward", times(0)), r"\(Embedding\), in its backward"),
+        (with_kernel("tanh_backward", times(2)), r"pooler.* its backward"),
+        (with_kernel("addcdiv_", does_nothing), "AdamW's update"),
+    ],
+)
+def test_a_wrong_device_is_caught_on_a_slice(create, message, monkeypatch):
+    model = with_room_for(2, CLASSIFY.model("bert", num_hidden_layers=5), monkeypatch)
+    with pytest.raises(AnychipError, match=f"{message}.*2 of its 5 blocks"):
+        trainer_on(create, model, **ADAMW).train()
+
+
+def test_a_slow_host_checks_a_slice_and_then_shorter_examples(monkeypatch):
+    def reason_with_time_for(tokens):
+        model = CAUSAL.model("llama", num_hidden_layers=5)
+        weights = sum(weight.numel() for part in (model.model.layers[0], model.lm_head) for weight in part.parameters())
+        monkeypatch.setattr(preparation, "_operations_per_second", lambda: 6 * weights * tokens / verifier._SECONDS)
+        status, reason = outcome(trainer_on(Right, model, [{"input_ids": ids, "labels": ids}] * 2))
+        assert status == "passed"
+        return reason
+
+    ids = list(range(4, 44)) * 2
+    assert "examples, on a slice of the model with 1 of its 5 blocks for lack of time" in reason_with_time_for(170)
+    assert "shortened to 32 tokens and on a slice" in reason_with_time_for(70)
+
+
+class Packed(nn.Module):
+    """A linear layer with weights in a buffer of int8."""
+
+    in_features = out_features = 8
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("packed", torch.randint(-9, 9, (8, 8), dtype=torch.int8))
+
+    def forward(self, inputs):
+        return inputs @ self.packed.float() / 9
+
+
+def test_only_the_quantised_layers_of_the_slice_are_dequantised(monkeypatch):
+    monkeypatch.setattr(dequantising, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(preparation, "free_host_memory", lambda: 6000)
+    model, rows = nn.Sequential(*(nn.Sequential(Packed(), nn.Linear(8, 8)) for _ in range(4))), []
+    model[3][0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    decision = hand_written_step(Right, model, torch.randn(5, 8))
+    assert decision.value == "passed" and "2 of its 4 blocks" in decision.reason
+    assert rows == [5]  # The loop's own pass.
+
+
 def test_a_full_device_cuts_the_check_down():
     def small(right, hidden):
         if len(hidden) > 2:
@@ -216,7 +286,7 @@ def test_time_cuts_the_check_down_or_skips_it_unless_it_was_asked_for(monkeypatc
     with pytest.warns(UserWarning, match="verify=True lifts that limit"):
         assert outcome(trainer_on(Right))[0] == "skipped"
     assert outcome(trainer_on(Right, verify=True))[1].endswith("on the first batch of 4 examples")
-    monkeypatch.setattr(preparation, "_examples_at_full_speed", lambda *_: 100)
+    monkeypatch.setattr(preparation, "_operations_per_second", lambda: 1e30)
     assert "on 2 of the first batch's 4 examples, cut down for lack of time" in outcome(trainer_on(Right))[1]
 
 

@@ -12,7 +12,10 @@ from torch import nn
 from anychip.attributes import replaced
 from anychip.batching.tensors import Batch, map_tensors, same_values
 from anychip.checks.index_guard import IndexGuard
+from anychip.checks.model_slice import FULL_MODEL, ModelSlice, weight_count
 from anychip.checks.objective import Objective
+from anychip.checks.sketches import sketching_gradients
+from anychip.checks.verification.dequantising import quantised_layers
 from anychip.contracts import Backend
 from anychip.errors import describe
 from anychip.layout.device_scope import on_the_host
@@ -32,7 +35,10 @@ _TOLERANCE = 5e-5
 _HALF_PRECISION_TOLERANCE = 5e-2
 #: One weight's gradient may be off by this many tolerances of its own norm, plus this share of one of the full norm.
 _OF_ITS_OWN, _OF_THE_FULL = 10, 0.02
-_SKETCH_SIZE = 2048
+#: A model with this many weights is probed on a slice first.
+_LARGE_MODEL = 100_000_000
+#: What one block makes of the padding may reach the tokens only in the next.
+_SLICE_DEPTH = 2
 
 
 class PassFailed(Exception):
@@ -46,9 +52,16 @@ class PassFailed(Exception):
 class Probe:
     """An objective on its placed model, or on a host model. All ranks make the same calls, and get the same answers."""
 
-    def __init__(self, objective: Objective, host_model: nn.Module | None = None, *, mixed: bool = False) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        host_model: nn.Module | None = None,
+        *,
+        mixed: bool = False,
+        model_slice: ModelSlice = FULL_MODEL,
+    ) -> None:
         """With `mixed`, its passes are in the run's precision and not in fp32."""
-        self.objective, self._mixed = objective, mixed
+        self.objective, self._mixed, self.model_slice = objective, mixed, model_slice
         self.placed = placed = objective.placed
         self.on_host = host_model is not None
         self.model = placed.model if host_model is None else host_model
@@ -77,7 +90,7 @@ class Probe:
             if self.in_evaluation_mode:
                 self.model.eval()
             before = _generators(backend)
-            with torch.set_grad_enabled(objective.training):
+            with torch.set_grad_enabled(objective.training), self.model_slice.applied(self.model):
                 yield
             self.drew_noise = self.drew_noise or not same_values(before, _generators(backend))
 
@@ -127,17 +140,17 @@ class Probe:
         return self.objective.loss(self.model, batch, HOST) if self.on_host else self.objective.step_loss(batch)
 
     def _gradients_or_loss(self, batch: Batch) -> torch.Tensor:
-        loss, local = self._loss(batch), self.placed.sharding.local
         if not self.objective.training:
-            return loss.cpu().double()
-        loss.backward()
+            return self._loss(batch).cpu().double()
+        self.placed.sharding.release(self.placed.model)  # Else the model may show gathered weights as its own.
+        weights = self.model_slice.named_parameters(self.model).values()
+        loss = self._loss(batch)
+        with sketching_gradients(weights, self.placed.sharding.local) as sketches:
+            loss.backward()
         if not self.on_host:
-            self.placed.backend.end_step()  # Otherwise a lazy device repeats the pass for each gradient that is read.
-        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
-        gradients = (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in trained)
-        sketches = [sketch(local(gradient).to_dense(), _SKETCH_SIZE) for gradient in gradients]
+            self.placed.backend.end_step()  # Otherwise a lazy device repeats the pass for each sketch that is read.
         self._sketch_sizes = [len(each) for each in sketches]
-        return torch.cat(sketches).double()
+        return torch.cat([each.cpu() for each in sketches]).double()
 
     def norm(self, result: torch.Tensor) -> float:
         """The norm over all ranks, each of which may hold another shard of the result."""
@@ -171,13 +184,16 @@ def _generators(backend: Backend) -> RngState:
 
 
 def decide(objective: Objective, check: Callable[[Probe], T], passed: Callable[[T], bool | None]) -> T:
-    """Run a check on the cheapest probe that can run it. `passed` gives `None` for one that could not be run."""
+    """Run a check on the cheapest probe that can run it. `passed` gives `None` for one that could not be run.
+
+    What does not pass on a slice is left to the full model.
+    """
     for probe in _probes(objective):
         found = check(probe)
         if objective.training and not passed(found) and any(probe.world.all_gather_object(probe.drew_noise)):
             probe.in_evaluation_mode = True
             found = check(probe)
-        if passed(found) is not None:
+        if passed(found) or (passed(found) is not None and not probe.model_slice.left_out):
             break
     return probe.world.broadcast_object(found)
 
@@ -186,16 +202,29 @@ def _probes(objective: Objective) -> Iterator[Probe]:
     """Yield the probes that could run a check, cheapest first."""
     placed, model = objective.placed, objective.placed.model
     is_plain = all(placed.sharding.local(weight) is weight for weight in model.parameters())
-    if is_probed_on_the_host(placed.backend.capabilities) and is_plain:
-        yield Probe(objective, host_twin(model))
+    twin = host_twin(model) if is_probed_on_the_host(placed.backend.capabilities) and is_plain else None
+    if (model_slice := _slice_to_probe(objective)).left_out:
+        yield Probe(objective, twin, model_slice=model_slice)
+    if twin is not None:
+        yield Probe(objective, twin)
     yield Probe(objective)
     if placed.precision.name != "fp32":  # Kernels such as flash attention refuse fp32.
         yield Probe(objective, mixed=True)
 
 
+def _slice_to_probe(objective: Objective) -> ModelSlice:
+    """A loss of the user's own may read any block, and an evaluation keeps no activations."""
+    placed = objective.placed
+    if not objective.training or objective.label_rules.custom_loss:
+        return FULL_MODEL
+    is_large = weight_count(placed.model) >= _LARGE_MODEL
+    return placed.mesh.world.broadcast_object(ModelSlice.of(placed.model, _SLICE_DEPTH) if is_large else FULL_MODEL)
+
+
 @contextmanager
 def repeatable(model: nn.Module) -> Iterator[None]:
     """Turn dropout off, and afterwards restore it together with the modes, the buffers and the plain numbers."""
+    packed = quantised_layers(model.modules())  # Their buffers are weights, which no pass changes.
     with ExitStack() as undo:
         for module in model.modules():
             # Rotary embeddings that grow with the widest batch so far keep that width in a plain attribute.
@@ -206,7 +235,7 @@ def repeatable(model: nn.Module) -> Iterator[None]:
             # BigBird gives up its sparse attention for good when it meets a short example.
             if set_attention_type := getattr(module, "set_attention_type", None):
                 undo.callback(set_attention_type, module.attention_type)
-            for name, buffer in module.named_buffers(recurse=False):
+            for name, buffer in () if module in packed else module.named_buffers(recurse=False):
                 undo.callback(_restore_buffer, module, name, buffer, buffer.clone())
         yield
 
@@ -231,12 +260,6 @@ def gradients_set_aside(weights: Iterable[torch.Tensor]) -> Iterator[None]:
     finally:
         for weight, gradient in before.items():
             weight.grad = gradient
-
-
-def sketch(tensor: torch.Tensor, size: int) -> torch.Tensor:
-    """About `size` evenly spaced elements, on the host, so that a large model's results take little room."""
-    flat = tensor.detach().reshape(-1)
-    return flat[:: len(flat) // size | 1].to("cpu", torch.float32, copy=True)
 
 
 def relative(difference: float, size: float) -> float:

@@ -166,7 +166,8 @@ def _best_fitting(probe: Probe, tried: Iterable[Sample], choices: list[Weighting
         # The watch saw how this column counts, so nothing is left to decide about it.
         others = [each for each in choices if each != best and not (best in watched and each.column == best.column)]
         rivals = tuple(each for each in others if each.unit not in _NO_FIRST_RIVALS and compared.leaves_open(each))
-        return replace(best, exact=True, rivals=rivals, evidence=str(sample))
+        evidence = f"{sample} and {probe.model_slice}" if probe.model_slice.left_out else str(sample)
+        return replace(best, exact=True, rivals=rivals, evidence=evidence)
     return likeliest
 
 

@@ -1,4 +1,4 @@
-"""A model's weights as the CPU reference needs them: on the host, unsharded, and in fp32."""
+"""The weights of a model, or of a slice of it, as the CPU reference needs them: on the host, unsharded, and in fp32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from anychip.checks.model_slice import ModelSlice
 from anychip.checks.verification.dequantising import dequantised
 from anychip.layout.mixed_precision import widened
 from anychip.layout.placed_model import PlacedModel, StateDict
@@ -20,13 +21,13 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
 class HostWeights:
     """Lent to the unsharded model's own modules for a pass, since a loss may hold a reference to those."""
 
-    def __init__(self, unsharded: nn.Module, placed: PlacedModel) -> None:
-        self.model = unsharded
+    def __init__(self, unsharded: nn.Module, placed: PlacedModel, model_slice: ModelSlice) -> None:
+        self.model, self.model_slice, self._modules = unsharded, model_slice, model_slice.modules(unsharded)
         self.by_name: dict[str, nn.Parameter] = {}
         self._by_original: dict[torch.Tensor, nn.Parameter] = {}
-        self.dequantised = dequantised(unsharded) if unsharded is placed.model else {}
+        self.dequantised = dequantised(unsharded, self._modules) if unsharded is placed.model else {}
         placed.sharding.release(placed.model)
-        for name, original in unsharded.named_parameters():
+        for name, original in model_slice.named_parameters(unsharded).items():
             weight = placed.model.get_parameter(name)
             full = nn.Parameter(host_copy(placed.sharding.gather(name, weight)), weight.requires_grad)
             self.by_name[name] = self._by_original[original] = full
@@ -37,7 +38,7 @@ class HostWeights:
     @contextmanager
     def lent(self) -> Iterator[None]:
         """Afterwards every attribute is as it was, so no cache that was filled on the host stays."""
-        attributes = [vars(module) for module in self.model.modules()]
+        attributes = [vars(module) for module in self._modules]
         tables = [table for each in attributes for table in (each, each["_parameters"], each["_buffers"])]
         originals = [dict(table) for table in tables]
         try:

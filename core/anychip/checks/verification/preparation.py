@@ -1,22 +1,27 @@
-"""Finds a loss that the host can compute, and as much of the batch as it has memory and time for."""
+"""Finds a loss that the host can compute, and as much of the model and the batch as it has memory and time for."""
 
 import math
 import time
 import timeit
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 
 from anychip.batching.tensors import Batch, example_count, map_tensors, tensors_in
+from anychip.checks.model_slice import FULL_MODEL, ModelSlice
 from anychip.checks.objective import Loss, Objective
 from anychip.checks.probe import PassFailed, Probe
+from anychip.checks.samples import samples
 from anychip.checks.verification.dequantising import quantised_layers
 from anychip.checks.verification.host_weights import HostWeights
 from anychip.checks.verification.paired_passes import PairedPasses
+from anychip.contracts import Collectives
 from anychip.layout.placing import reference_model
 
 #: The name of the loss that the run itself uses.
@@ -24,6 +29,9 @@ REAL_LOSS = "the loss"
 _FEWEST_EXAMPLES = 2  # BatchNorm needs more than one.
 #: Below this the gradients are what is left of a cancellation, which no two devices agree on.
 _SMALLEST_LOSS = 1e-3
+#: How many blocks of each kind a slice has, in order of preference.
+_SLICE_DEPTHS = (2, 1)
+_MEMORY, _TIME = "host memory", "time; verify=True lifts that limit"
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = {"memory.max": "memory.stat", "memory/memory.limit_in_bytes": "memory/memory.stat"}
 
@@ -90,47 +98,97 @@ def prepare(
     if (unsharded := reference_model(placed.model)) is None:
         raise CannotCompare("there is no copy of the model from before it was sharded or converted")
     # Half of what is free, for the weights, two sets of gradients, and then the activations.
-    needed = sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in unsharded.parameters())
-    needed += sum(4 * inputs * outputs for inputs, outputs in quantised_layers(unsharded).values())
     room = min(mesh.world.all_gather_object(free_host_memory() // 2 // mesh.processes.local_size))
-    if needed > room:
-        raise CannotCompare(f"it needs {needed / 2**30:.1f} GiB of host memory, and {room / 2**30:.1f} can be spared")
-    size, parameters = example_count(batch), sum(weight.numel() for weight in unsharded.parameters())
-    affordable = math.inf if seconds is None else _examples_at_full_speed(batch, parameters, seconds)
-    if (affordable := min(mesh.world.all_gather_object(affordable))) < min(size, _FEWEST_EXAMPLES):
-        raise CannotCompare(f"the CPU would take over {seconds:.0f} s; verify=True lifts that limit")
+    operations = math.inf if seconds is None else min(mesh.world.all_gather_object(seconds * _operations_per_second()))
+    extent, cuts = _largest_that_fits(_extents(unsharded, batch, mesh.world), room, operations)
+    batch, size = extent.batch, example_count(extent.batch)
 
     # Some batches cannot be split, and the first examples of others have no labels.
-    sizes = sorted({min(size, _FEWEST_EXAMPLES), *([size] if affordable >= size else [])})
+    sizes = sorted({min(size, _FEWEST_EXAMPLES), *([size] if extent.operations(size) <= operations else [])})
     batches = [first_examples(batch, count) for count in sizes]
-    passes, cost, notes = _find_loss(objective, HostWeights(unsharded, placed), losses, batches)
+    passes, cost, notes = _find_loss(objective, HostWeights(unsharded, placed, extent.model_slice), losses, batches)
     probed = example_count(passes.batch)
-    limits = {"host memory": probed * (room - needed) / max(2 * cost.saved_bytes, 1)}
+    limits = {_MEMORY: probed * (room - extent.host_bytes) / max(2 * cost.saved_bytes, 1)}
     if seconds is not None:
-        limits["time; verify=True lifts that limit"] = probed * seconds / cost.seconds
+        limits[_TIME] = probed * seconds / cost.seconds
     most, limit = min(mesh.world.all_gather_object(min((most, name) for name, most in limits.items())))
     if (kept := int(min(size, max(most, probed)))) < size:
         notes.append(f"cut down for lack of {limit}")
-    return replace(passes, batch=first_examples(batch, kept)), notes
+    return replace(passes, batch=first_examples(batch, kept)), [*notes, *cuts]
 
 
-def _examples_at_full_speed(batch: Batch, parameters: int, seconds: float) -> float:
-    """Estimate how many examples the time would allow at best, before anything is copied."""
+def _operations_per_second() -> float:
     square = torch.ones(384, 384)
-    operations = seconds * 2 * 384**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
-    tokens = max(
-        (ids.shape[1] for ids in tensors_in(batch) if ids.ndim == 2 and not ids.is_floating_point()), default=1
+    return 2 * 384**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """A slice of a model and a batch, with estimates of their least cost, made before anything is copied."""
+
+    model: nn.Module
+    model_slice: ModelSlice
+    batch: Batch
+    is_shortened: bool = False
+
+    @property
+    def host_bytes(self) -> int:
+        weights = self.model_slice.named_parameters(self.model).values()
+        return sum(weight.numel() * (12 if weight.requires_grad else 4) for weight in weights) + 4 * self._dequantised
+
+    @property
+    def _dequantised(self) -> int:
+        return sum(map(math.prod, quantised_layers(self.model_slice.modules(self.model)).values()))
+
+    @property
+    def tokens(self) -> int:
+        ids = (tensor for tensor in tensors_in(self.batch) if tensor.ndim == 2 and not tensor.is_floating_point())
+        return max((tensor.shape[1] for tensor in ids), default=1)
+
+    def operations(self, examples: int) -> int:
+        """The arithmetic of a pass. An embedding is only looked up, and packed weights count as their matrices."""
+        modules = self.model_slice.modules(self.model)
+        packed = quantised_layers(modules)
+        others = (each for each in modules if each not in packed and not isinstance(each, nn.Embedding))
+        weights = sum(weight.numel() for each in others for weight in each.parameters(recurse=False))
+        return 6 * (weights + self._dequantised) * self.tokens * examples
+
+
+def _extents(model: nn.Module, batch: Batch, world: Collectives) -> Iterator[_Extent]:
+    """Yield what could be checked, the most first. Kernels go by shapes, so the examples are shortened last."""
+    yield (extent := _Extent(model, FULL_MODEL, batch))
+    for depth in _SLICE_DEPTHS:
+        yield (extent := replace(extent, model_slice=world.broadcast_object(ModelSlice.of(model, depth))))
+    if (sample := next(samples(batch), None)) is not None:
+        yield replace(extent, batch=first_examples(sample.full, example_count(batch)), is_shortened=True)
+
+
+def _largest_that_fits(extents: Iterator[_Extent], room: int, operations: float) -> tuple[_Extent, list[str]]:
+    """The first extent that the host has the bytes and the time for, and a note for each way in which it is cut."""
+    lacking = ""
+    for extent in extents:
+        if extent.host_bytes > room:
+            lacking = lacking or _MEMORY
+        elif extent.operations(min(example_count(extent.batch), _FEWEST_EXAMPLES)) > operations:
+            lacking = _TIME
+        else:
+            cuts = [f"shortened to {extent.tokens} tokens"] if extent.is_shortened else []
+            cuts += [f"on {extent.model_slice}"] if extent.model_slice.left_out else []
+            return extent, [f"{' and '.join(cuts)} for lack of {lacking}"] if cuts else []
+    if lacking == _TIME:
+        raise CannotCompare("the CPU would take too long; verify=True lifts that limit")
+    raise CannotCompare(
+        f"it needs {extent.host_bytes / 2**30:.1f} GiB of host memory, and {room / 2**30:.1f} can be spared"
     )
-    return operations / max(6 * parameters * tokens, 1)
 
 
 def _find_loss(
     objective: Objective, weights: HostWeights, losses: Mapping[str, Loss], batches: list[Batch]
 ) -> tuple[PairedPasses, _PassCost, list[str]]:
-    problems = []
+    problems, probe = [], partial(Probe, objective, model_slice=weights.model_slice)
     for name, loss in losses.items():
         for batch in batches:
-            passes = PairedPasses(Probe(objective), Probe(objective, weights.model), weights, batch, loss)
+            passes = PairedPasses(probe(), probe(weights.model), weights, batch, loss)
             try:
                 cost = _silence_noise(passes)
             except PassFailed as problem:

@@ -47,7 +47,7 @@ def significant_bits(precision: MixedPrecision) -> int:
 def stored_bits(model: nn.Module) -> int:
     """The significant bits of the coarsest weight, and no more than fp32's. Quantised layers compute as bf16 does."""
     dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
-    dtypes |= {torch.bfloat16} if quantised_layers(model) else set()
+    dtypes |= {torch.bfloat16} if quantised_layers(model.modules()) else set()
     return min([FP32_BITS, *(1 - round(math.log2(torch.finfo(dtype).eps)) for dtype in dtypes)])
 
 

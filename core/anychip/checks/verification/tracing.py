@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from anychip.batching.tensors import Batch, tensors_in
-from anychip.checks.probe import relative, sketch
+from anychip.checks.probe import relative
+from anychip.checks.sketches import sketch
 
 _SKETCH_SIZE = 4096
 
