@@ -255,20 +255,22 @@ class Packed(nn.Module):
 
     def __init__(self):
         super().__init__()
+        self.batch_sizes = []
         self.register_buffer("packed", torch.randint(-9, 9, (8, 8), dtype=torch.int8))
 
     def forward(self, inputs):
+        self.batch_sizes.append(len(inputs))
         return inputs @ self.packed.float() / 9
 
 
 def test_only_the_quantised_layers_of_the_slice_are_dequantised(monkeypatch):
     monkeypatch.setattr(dequantising, "_ROWS_AT_ONCE", 3)
     monkeypatch.setattr(preparation, "free_host_memory", lambda: 6000)
-    model, rows = nn.Sequential(*(nn.Sequential(Packed(), nn.Linear(8, 8)) for _ in range(4))), []
-    model[3][0].register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    model = nn.Sequential(*(nn.Sequential(Packed(), nn.Linear(8, 8)) for _ in range(4)))
     decision = hand_written_step(Right, model, torch.randn(5, 8))
     assert decision.value == "passed" and "2 of its 4 blocks" in decision.reason
-    assert rows == [5]  # The loop's own pass.
+    assert model[0][0].batch_sizes[1:4] == [3, 3, 2]
+    assert model[3][0].batch_sizes == [5]  # The loop's own pass.
 
 
 def test_a_full_device_cuts_the_check_down():

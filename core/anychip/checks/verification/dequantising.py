@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from anychip.attributes import replaced
+from anychip.layout.placed_model import PlacedModel
 
 _ROWS_AT_ONCE = 2048
 
@@ -16,7 +17,9 @@ def quantised_layers(modules: Iterable[nn.Module]) -> dict[nn.Module, tuple[int,
     for module in modules:
         inputs, outputs = getattr(module, "in_features", None), getattr(module, "out_features", None)
         stored = (*module.parameters(recurse=False), *module.buffers(recurse=False))
-        if isinstance(inputs, int) and isinstance(outputs, int) and any(map(_is_packed, stored)):
+        # bitsandbytes may store packed weights in a floating-point type.
+        is_packed = hasattr(module, "quant_state") or any(map(_is_packed, stored))
+        if isinstance(inputs, int) and isinstance(outputs, int) and is_packed:
             layers[module] = (inputs, outputs)
     return layers
 
@@ -28,13 +31,12 @@ def _is_packed(tensor: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def dequantised(model: nn.Module, modules: Iterable[nn.Module]) -> dict[nn.Module, torch.Tensor]:
-    """Read the matrix of each such layer among `modules`, on the host and in fp32, by giving it the identity."""
-    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), torch.float32)
-    matrices = {}
-    for layer, (inputs, _) in quantised_layers(modules).items():
-        places = torch.arange(inputs, device=next(iter((*layer.parameters(), *layer.buffers()))).device)
-        with replaced(layer, bias=None):
-            parts = [layer((rows[:, None] == places).to(dtype)).cpu() for rows in places.split(_ROWS_AT_ONCE)]
-        matrices[layer] = torch.cat(parts).t().float()
-    return matrices
+def dequantised(placed: PlacedModel, path: str, inputs: int) -> torch.Tensor:
+    """Read such a layer's matrix, on the host and in fp32, by giving it the identity. All ranks call this."""
+    layer, floats = placed.model.get_submodule(path), (w for w in placed.model.parameters() if w.is_floating_point())
+    dtype = next((weight.dtype for weight in floats), torch.float32)
+    full = {name: placed.sharding.gather(f"{path}.{name}", w) for name, w in layer.named_parameters(recurse=False)}
+    places = torch.arange(inputs, device=next(iter((*full.values(), *layer.buffers()))).device)
+    with replaced(layer, _parameters={**layer._parameters, **full}, bias=None):
+        parts = [layer.forward((rows[:, None] == places).to(dtype)).cpu() for rows in places.split(_ROWS_AT_ONCE)]
+    return torch.cat(parts).t().float()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from anychip.checks.model_slice import ModelSlice
-from anychip.checks.verification.dequantising import dequantised
+from anychip.checks.verification.dequantising import dequantised, quantised_layers
 from anychip.layout.mixed_precision import widened
 from anychip.layout.placed_model import PlacedModel, StateDict
 
@@ -25,8 +25,10 @@ class HostWeights:
         self.model, self.model_slice, self._modules = unsharded, model_slice, model_slice.modules(unsharded)
         self.by_name: dict[str, nn.Parameter] = {}
         self._by_original: dict[torch.Tensor, nn.Parameter] = {}
-        self.dequantised = dequantised(unsharded, self._modules) if unsharded is placed.model else {}
         placed.sharding.release(placed.model)
+        paths = {module: path for path, module in unsharded.named_modules()}
+        packed = quantised_layers(self._modules)
+        self.dequantised = {layer: dequantised(placed, paths[layer], inputs) for layer, (inputs, _) in packed.items()}
         for name, original in model_slice.named_parameters(unsharded).items():
             weight = placed.model.get_parameter(name)
             full = nn.Parameter(host_copy(placed.sharding.gather(name, weight)), weight.requires_grad)
