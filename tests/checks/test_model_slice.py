@@ -57,6 +57,15 @@ def test_a_slice_computes_what_a_shallower_model_does(task, family, recomputing)
     assert deep(**batch).loss == before
 
 
+def test_a_slice_has_a_hidden_state_for_every_block():
+    model, batch = CAUSAL.model("llama", num_hidden_layers=4), collate(CAUSAL.rows(3))
+    with ModelSlice.of(model, 2).applied(model):
+        sliced = model(**batch, output_hidden_states=True).hidden_states
+    full = model(**batch, output_hidden_states=True).hidden_states
+    assert len(sliced) == len(full) == 5
+    assert torch.equal(sliced[3], full[2]) and not torch.equal(full[3], full[2])
+
+
 def test_a_probe_drops_each_gradient_before_the_next_arrives():
     model, held = CAUSAL.model("gpt2"), []
     for weight in model.parameters():
@@ -92,6 +101,6 @@ def test_a_large_model_is_probed_on_a_slice_unless_the_loss_is_the_users_own(mon
 
 def test_a_slice_does_not_hide_that_the_width_is_read(monkeypatch):
     monkeypatch.setattr(probe, "_LARGE_MODEL", 0)
-    shallow, examples = late_losses.stretching("longrope")
+    shallow, examples = late_losses.stretching("dynamic")
     shallow.config.num_hidden_layers = 4
     assert exactly_trained(type(shallow)(shallow.config), examples)["micro-batch width"].value == "the step's"

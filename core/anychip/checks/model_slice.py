@@ -45,8 +45,7 @@ class ModelSlice:
     def applied(self, model: nn.Module) -> Iterator[None]:
         """The context of one pass, in which a block that is left out repeats the latest output of its list.
 
-        Such a block stays in the list, which the model may index and FSDP2 must see whole. None of its hooks run,
-        so a sharded one is not gathered.
+        Such a block stays in the list, which the model may index and FSDP2 must see whole.
         """
         latest: dict[str, object] = {}
 
@@ -60,14 +59,26 @@ class ModelSlice:
             for owner in {path.rpartition(".")[0] for path in self.left_out}:
                 for name, member in model.get_submodule(owner).named_children():
                     if f"{owner}.{name}".lstrip(".") in self.left_out:
-                        call = partial(repeat, owner)
-                        stack.enter_context(replaced(member, _compiled_call_impl=call, gradient_checkpointing=False))
+                        calls = {"forward": partial(repeat, owner), "_compiled_call_impl": partial(_call, member)}
+                        stack.enter_context(replaced(member, **calls, gradient_checkpointing=False))
                     else:
                         stack.enter_context(member.register_forward_hook(partial(note, owner)))
             yield
 
 
 FULL_MODEL = ModelSlice()
+
+
+def _call(block: nn.Module, /, *args: object, **keywords: object) -> object:
+    """Call a block without the hooks that would gather it, but with those by which transformers records outputs.
+
+    A model may pick one of the recorded hidden states by its number, as LLaVA does.
+    """
+    output = block.forward(*args, **keywords)
+    for hook in block._forward_hooks.values():
+        if getattr(hook, "__module__", "").startswith("transformers.utils."):
+            hook(block, args, output)
+    return output
 
 
 def weight_count(module: nn.Module) -> int:
