@@ -3,6 +3,7 @@
 import copy
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn, optim
 
 from anychip import Runtime, SettingError, Trainer, hookimpl, portable, register
 from anychip.contracts import Zero1Offer
-from anychip.portable.sliced_optimizer import _ELEMENT_WISE
+from anychip.portable.sliced_optimizer import _ELEMENT_WISE, SlicedOptimizer
 from distributed import RANK, SIZE, ZERO
 from distributed.cases import case
 from support import oracle
@@ -199,8 +200,29 @@ def zero_1_leaves_buffers_to_data_parallel():
     model, seen = CLASSIFY.model("bert"), []
     model.register_buffer("last_writer", torch.zeros(()))
     model.register_forward_hook(note)
-    build(model, extended(**ZERO), CLASSIFY.rows(24)).train()
-    assert seen[-1] == 0
+    trainer = build(model, extended(**ZERO), CLASSIFY.rows(24))
+    trainer.train()
+    assert (seen[-1], trainer.plan["gradient reduction"].value) == (0, "reduce-scatter")
+
+
+@case(2)
+def zero_1_gives_a_loss_the_data_parallel_wrapper_which_sends_no_gradient():
+    def note_gradient(*_):
+        sums.append(float(model.classifier.weight.grad.norm()))
+
+    class Unwrapping(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            wrappers.append(type(model))
+            return model(**inputs).loss
+
+    rows, model, expected, wrappers, sums = CLASSIFY.rows(8), CLASSIFY.model("bert"), CLASSIFY.model("bert"), [], []
+    trainer, reduce = build(model, extended(**ZERO), rows, Unwrapping), SlicedOptimizer.reduce_gradients
+    with mock.patch.object(SlicedOptimizer, "reduce_gradients", lambda *args: note_gradient(*args) or reduce(*args)):
+        trainer.train()
+    oracle.train(expected, rows, 8)
+    oracle.assert_same_weights(model, expected)
+    assert wrappers[-1] is torch.nn.parallel.DistributedDataParallel
+    assert len(set(trainer.runtime.collectives.all_gather_object(sums[-1]))) == 2
 
 
 @case(2)

@@ -27,6 +27,7 @@ from anychip.contracts import (
 )
 from anychip.portable.autocast import Autocast
 from anychip.portable.host_collectives import HostCollectives
+from anychip.portable.sliced import SlicedModelParallel
 from anychip.portable.zero_1 import PartitionedOptimizer
 from support.flat_zero_1 import FlatRanges
 from support.kernels import Attention, Options
@@ -149,6 +150,14 @@ class SavesInItsOwnOrder(FlatRanges):
         return super().scatter_state(parameter, {key: value.flip(0) for key, value in state.items()})
 
 
+class ReadsOtherShards(SlicedModelParallel):
+    def shard_from(self, model, read):
+        super().shard_from(model, lambda name: read(name).flip(0))
+
+
+MISREADS = ModelParallelOffer(name="m", tensor_parallel=True, fully_shard=False, create=ReadsOtherShards)
+
+
 def zero_1(kind):
     return Zero1Offer(name="z", create=kind)
 
@@ -239,6 +248,7 @@ WRONG = {
     "zero-own-order": ("zero-1", "resumed without sharding", Right, SOUND, zero_1(SavesInItsOwnOrder)),
     "zero-whole": ("zero-1", "holds 100%", Right, SOUND, zero_1(lambda _: Zero1())),
     "tensor-whole": ("tensor-parallel", "holds 100%", Right, SOUND, sharding("tensor")),
+    "tensor-misreads": ("tensor-parallel", "the model is", Right, SOUND, MISREADS),
     "full-whole": ("fully-shard", "holds 100%", Right, SOUND, sharding("full")),
 }
 

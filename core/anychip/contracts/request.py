@@ -42,6 +42,8 @@ class DataParallelOptions:
     bucket_megabytes: int | None = None
     broadcast_buffers: bool | None = None
     static_graph: bool | None = None
+    #: If not, the update reduces the gradients, so averaging them too would give the same result but send more.
+    averages: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

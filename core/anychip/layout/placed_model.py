@@ -48,6 +48,8 @@ class PlacedModel:
         self._data_parallel: DataParallel | None = None
         self._wrapped: set[torch.Tensor] = set()
         self._use = _WrapperUse()
+        #: Whether there is a data-parallel wrapper, and it averages gradients.
+        self.wrapper_averages = False
         self._is_running = False
         # A buffer may hold NaN by design, as a placeholder.
         self._placeholders = _true_flags({name: each.isnan().any() for name, each in self._running_buffers().items()})
@@ -90,19 +92,21 @@ class PlacedModel:
         trained: set[torch.Tensor] = {weight for weight in self.model.parameters() if weight.requires_grad}
         if during_backward and trained and not self.mesh.shards_models and self._data_parallel is None:
             self._data_parallel, self._wrapped = group.data_parallel(self.model, options), trained
-            if self._data_parallel:
+            if self._data_parallel and options.averages:
                 self._data_parallel.module.register_forward_pre_hook(self._use.note_forward)
+                self.wrapper_averages = True
+            if self._data_parallel:
                 # Before each pass, since a library may turn checkpointing off and on again in every step.
                 able = [module for module in self.model.modules() if hasattr(module, "gradient_checkpointing")]
                 self._data_parallel.module.register_forward_pre_hook(lambda *_: _use_non_reentrant_checkpoints(able))
         wrapper = self._data_parallel if during_backward else None
-        when = "during backward" if wrapper else "after backward"
+        when = "during backward" if wrapper and self.wrapper_averages else "after backward"
         self.plan.record("gradient averaging", when, f"once a step, over {group.size} ranks")
         return wrapper.module if wrapper else self.model
 
     def stop_training(self) -> None:
         """Drop the data-parallel wrapper, since two must not listen to the same gradients."""
-        self._data_parallel = None
+        self._data_parallel, self.wrapper_averages = None, False
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from anychip.contracts import Collectives, Context, DataParallel, DataParallelOptions, Reduction
@@ -173,6 +174,8 @@ class _Ddp(DataParallel):
             gradient_as_bucket_view=True,
             **buffers,
         )
+        if not options.averages:
+            self._ddp.register_comm_hook(None, noop_hook)
 
     def no_sync(self) -> AbstractContextManager[object]:
         # DDP cannot accumulate in a static graph.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -110,11 +110,12 @@ class TrainingStep:
             return placed.for_training(options, during_backward=may_wrap)
         readers = placed.mesh.world.all_gather_object(self.listener.gradient_reader() or self.updater.gradient_reader)
         reader = next(filter(None, readers), None)
-        has_buffers = bool(running_buffers(placed.model))
-        module = placed.for_training(options, during_backward=may_wrap and bool(reader or has_buffers))
+        # A wrapper that `Runtime.prepare` has made cannot be told not to average, so it is passed by if it can be.
+        may_wrap = may_wrap and bool(not placed.wrapper_averages or reader or running_buffers(placed.model))
+        module = placed.for_training(replace(options, averages=bool(reader)), during_backward=may_wrap)
         if reader:
             self.plan.record("gradient reduction", "all-reduce", f"{reader} may read the full gradients")
-        elif module is not placed.model:
+        elif may_wrap and placed.wrapper_averages:
             self.plan.record("gradient reduction", "all-reduce", "data parallel also keeps the model's buffers equal")
         else:
             self.plan.record("gradient reduction", "reduce-scatter", "each rank needs only its slices for zero_1")

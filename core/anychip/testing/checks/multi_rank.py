@@ -116,8 +116,10 @@ def _train(job: CheckJob, **layout: object) -> tuple[float, float]:
         plain.step()
         plain.zero_grad()
 
-    # Each rank starts from different weights, and must receive rank 0's.
-    model, optimizer, loader = runtime.prepare(*_model_and_optimizer(runtime.collectives.rank), batches)
+    # The other ranks have no weights, and must receive rank 0's. A plugin that `reads_shards` is asked to.
+    with torch.device("meta") if runtime.collectives.rank else nullcontext():
+        model, optimizer = _model_and_optimizer(0)
+    model, optimizer, loader = runtime.prepare(model, optimizer, batches)
     for step, batch in enumerate(loader, start=1):
         # The second step's gradients are left to the update to reduce, which ZeRO-1 may do in its own way.
         with runtime.no_sync() if step == 2 else nullcontext():
