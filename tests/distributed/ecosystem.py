@@ -6,14 +6,19 @@ from pathlib import Path
 
 import datasets
 import optuna
+import peft
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from anychip import AnychipError, AnychipWarning, adapt
+from distributed import FULL, TENSOR
 from distributed.as_stock import STOCK
 from distributed.cases import case
 from support import oracle
 from support.libraries import dpo, embedding, sft, stock, texts, trl_trainer
-from support.tasks import CLASSIFY
+from support.tasks import CAUSAL, CLASSIFY
 from support.trainers import build, extended, logged, plain
 
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "pearson_cosine"}
@@ -58,6 +63,68 @@ def weights_to_compare(make):
 def a_model_that_could_not_be_saved_is_not_sharded():
     with pytest.raises(AnychipError, match="Sharding a SentenceTransformer.*Use zero_1=True"):
         embedding(adapt, fully_shard=True).train()
+
+
+def quantised(trained_biases="none", **settings):
+    """A LoRA model on quantised weights, with biases."""
+    with extended().main_process_first():
+        if not Path("base").exists():
+            CAUSAL.model("llama", hidden_size=64, intermediate_size=64, attention_bias=True).save_pretrained("base")
+    config = transformers.BitsAndBytesConfig(**settings)
+    base = transformers.AutoModelForCausalLM.from_pretrained("base", quantization_config=config, device_map="cpu")
+    torch.manual_seed(0)
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, bias=trained_biases)
+    return peft.get_peft_model(base, adapters)
+
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+AS_PEFT_ADVISES = {"bnb_4bit_quant_storage": torch.bfloat16, "bnb_4bit_use_double_quant": True}
+
+
+@case("ecosystem", in_bytes=(NF4, {}), in_bf16=(NF4 | AS_PEFT_ADVISES, {"gradient_checkpointing": True}))
+def qlora_under_full_sharding(quantisation, settings):
+    def run(folder, resume=None):
+        each_step = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
+        args = extended(**FULL, **settings, **each_step, output_dir=folder)
+        trainer = build(quantised(**quantisation), args, rows, eval_dataset=rows[:5])
+        trainer.train(resume)
+        return trainer, load_file(f"{folder}/checkpoint-2/adapter_model.safetensors")
+
+    rows, expected = CAUSAL.rows(16), quantised(**quantisation)
+    trainer, adapter = run("whole")
+    assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 8), abs=1e-4)
+    assert logged(trainer, "eval_loss")[-1] == pytest.approx(oracle.evaluate(expected, rows[:5]), rel=5e-3)
+    oracle.assert_same_weights(adapter, peft.get_peft_model_state_dict(expected), 1e-4)
+    oracle.assert_same_weights(run("resumed", "whole/checkpoint-1")[1], adapter, 0)
+    packed = trainer.model.base_model.model.model.layers[0].mlp.up_proj.weight
+    assert packed.to_local().nbytes == 64 * 64 // 2 // 2
+    assert trainer.model.state_dict().keys() == expected.state_dict().keys()
+
+
+@case("ecosystem")
+def qlora_under_full_sharding_and_mixed_precision():
+    """Packed weights that are stored as fp32 numbers must not be gathered in bf16."""
+    quantisation = {**NF4, "bnb_4bit_compute_dtype": torch.bfloat16, "bnb_4bit_quant_storage": torch.float32}
+    trainers = [build(quantised(**quantisation), extended(bf16=True, **each), CAUSAL.rows(16)) for each in (FULL, {})]
+    for trainer in trainers:
+        trainer.train()
+    assert logged(trainers[0]) == pytest.approx(logged(trainers[1]), abs=1e-4)
+
+
+@case(
+    "ecosystem",
+    weights_in_8_bits=({"load_in_8bit": True}, "cannot shard the 8-bit layer.*load_in_4bit=True"),
+    biases=(NF4 | {"bnb_4bit_compute_dtype": torch.bfloat16, "trained_biases": "all"}, "cannot train the bias"),
+)
+def quantisation_that_full_sharding_refuses(quantisation, message):
+    with pytest.raises(AnychipError, match=message):
+        build(quantised(**quantisation), extended(**FULL), CAUSAL.rows(8)).train()
+
+
+@case("ecosystem", bnb=("adamw_bnb_8bit", FULL), paged=("paged_adamw_32bit", TENSOR), ao=("adamw_torch_8bit", FULL))
+def a_low_bit_optimizer_is_refused_for_a_sharded_model(name, layout):
+    with pytest.raises(AnychipError, match="AdamW.* cannot be used with fully_shard.*optim='adamw_torch'"):
+        build(CAUSAL.model("llama"), extended(**layout, optim=name), CAUSAL.rows(8)).train()
 
 
 @case("ecosystem")

@@ -1,5 +1,6 @@
 """Full sharding on FSDP2: each block's weights are gathered just for its own computation."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -7,66 +8,74 @@ import xxhash
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.utils._pytree import tree_leaves
 
-from anychip.contracts import Collectives
+from anychip.contracts import ShardingContext
 from anychip.errors import SettingError
 from anychip.portable.blocks import untied_blocks
+from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices
+from anychip.portable.quantised import keeping_quantisation
 
 
 class FullShard:
-    """Applies FSDP2 to a model, and handles parameters that only some ranks use.
+    """Applies FSDP2 to a model, and handles autocast and parameters that only some ranks use.
 
-    FSDP2 mixes up gradients unless all ranks have them for the same parameters. So an unused parameter gets a zero
-    gradient during backward, which is dropped afterwards if no rank used the parameter.
+    Under autocast a block's matrices are gathered in autocast's type. Otherwise it would make rounded copies, and keep
+    those of the full model for backward. An unused parameter gets a zero gradient during backward, which is dropped
+    afterwards if no rank used the parameter.
     """
 
-    def __init__(self, model: nn.Module, mesh: DeviceMesh, group: Collectives) -> None:
-        self._group = group
+    def __init__(self, model: nn.Module, mesh: DeviceMesh, context: ShardingContext) -> None:
+        self._group, self._device_type = context.groups.data, mesh.device_type
         self._used: set[str] = set()
         self._hooked: set[torch.Tensor] = set()
         self._calls: list[int] = []
-        self._gathered: dict[int, list[torch.Tensor]] = {}
+        self._gathered: dict[nn.Module, GatheredWeights] = {}
         self.blocks = list(untied_blocks(model).values())
-        unassigned = {weight: name for name, weight in model.named_parameters()}
-        units = [
-            (unit, {unassigned.pop(weight): weight for weight in unit.parameters() if weight in unassigned})
-            for unit in (*self.blocks, model)
-        ]
-        for _, weights in units:
-            _require_shardable(weights)
-        for number, (unit, weights) in enumerate(units):
-            original = type(unit)
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-            # transformers goes by class names, to shift labels and to write `architectures`.
-            type(unit).__name__ = original.__name__
-            unit.register_forward_pre_hook(partial(self._before_forward, model, number, list(weights)))
-            unit.register_forward_hook(partial(self._after_forward, number))
+        units, matrices = _weights_by_unit(model, self.blocks), autocast_matrices(model)
+        with keeping_quantisation(model):
+            for unit, names in units.items():
+                _shard(unit, mesh, [model.get_parameter(name) for name in names])
+        for number, (unit, names) in enumerate(units.items()):
+            self._gathered[unit] = GatheredWeights(unit, {model.get_parameter(n) for n in matrices.intersection(names)})
+            unit.register_forward_pre_hook(partial(self._note_call, model, number, names))
+            unit.register_forward_hook(self._after_forward)
+        # Prepended, to come before FSDP2 gathers.
+        for block in self.blocks:
+            block.register_forward_pre_hook(self._follow_autocast, prepend=True)
+        model.register_forward_hook(self._keep_types_for_backward, prepend=True)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
 
-    def _before_forward(self, model: nn.Module, number: int, names: list[str], *_: object) -> None:
+    def _follow_autocast(self, block: nn.Module, inputs: object) -> None:
+        is_on = torch.amp.is_autocast_available(self._device_type) and torch.is_autocast_enabled(self._device_type)
+        self._gathered[block].gather_in(torch.get_autocast_dtype(self._device_type) if is_on else None)
+
+    def _keep_types_for_backward(self, model: nn.Module, inputs: object, output: object) -> None:
+        """A pass in another precision may come between this one and its backward pass."""
+        dtypes = {weights: weights.dtype for weights in self._gathered.values()}
+
+        def restore() -> None:
+            for weights, dtype in dtypes.items():
+                weights.gather_in(dtype)
+
+        _before_backward(output, restore)
+
+    def _note_call(self, model: nn.Module, number: int, names: list[str], *_: object) -> None:
         if not torch.is_grad_enabled():
             return
         self._calls.append(number)
-        weights = {name: weight for name in names if (weight := model.get_parameter(name)).requires_grad}
-        self._gathered[number] = list(weights.values())
-        for name, weight in weights.items():
-            if weight not in self._hooked:
+        for name in names:
+            if (weight := model.get_parameter(name)).requires_grad and weight not in self._hooked:
                 self._hooked.add(weight)
-                weight.register_hook(partial(self._note_use, name))
+                weight.register_hook(partial(self._note_use, name))  # type: ignore[no-untyped-call]
 
     def _note_use(self, name: str, gradient: torch.Tensor) -> None:
         self._used.add(name)
 
-    def _after_forward(self, number: int, unit: nn.Module, inputs: object, output: object) -> None:
-        def give_all_a_gradient(_: object) -> None:
-            for weight in self._gathered[number]:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-
-        if outputs := [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]:
-            register_multi_grad_hook(outputs, give_all_a_gradient, mode="any")
+    def _after_forward(self, unit: nn.Module, inputs: object, output: object) -> None:
+        _before_backward(output, self._gathered[unit].start_gradients)
 
     def finish_gradients(self, model: nn.Module) -> None:
         """Refuse a step in which the ranks ran different blocks, and drop the gradients that no rank computed."""
@@ -84,6 +93,30 @@ class FullShard:
         for weight, is_used in zip(weights.values(), used, strict=True):
             if not is_used:
                 weight.grad = None
+
+
+def _before_backward(output: object, action: Callable[[], None]) -> None:
+    if outputs := [leaf for leaf in tree_leaves(output) if isinstance(leaf, torch.Tensor) and leaf.requires_grad]:
+        register_multi_grad_hook(outputs, lambda _: action(), mode="any")
+
+
+def _weights_by_unit(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Module, list[str]]:
+    """Name the weights of each block, and then the rest. Refuses those that FSDP2 cannot shard."""
+    unassigned, units = {weight: name for name, weight in model.named_parameters()}, {}
+    for unit in (*blocks, model):
+        weights = {unassigned.pop(weight): weight for weight in unit.parameters() if weight in unassigned}
+        _require_shardable(weights)
+        units[unit] = list(weights)
+    return units
+
+
+def _shard(unit: nn.Module, mesh: DeviceMesh, weights: list[nn.Parameter]) -> None:
+    # A sum over many ranks in half precision would lose the small terms.
+    is_half = any(weight.requires_grad and weight.element_size() < 4 for weight in weights)
+    precision, original = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_half else None), type(unit)
+    fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+    # transformers goes by class names, to shift labels and to write `architectures`.
+    type(unit).__name__ = original.__name__
 
 
 def _require_shardable(weights: dict[str, nn.Parameter]) -> None:

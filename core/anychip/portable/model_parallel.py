@@ -31,7 +31,7 @@ class DTensorModelParallel(TensorParallel):
     def __init__(self, context: ShardingContext) -> None:
         super().__init__(context)
         self.averages_gradients = context.request.fully_shard and context.groups.data.size > 1
-        self._shard_group_size = context.request.shard_group_size
+        self._context, self._shard_group_size = context, context.request.shard_group_size
 
     def shard(self, model: nn.Module) -> None:
         backend, groups = self._backend, self._groups
@@ -45,7 +45,7 @@ class DTensorModelParallel(TensorParallel):
         if groups.tensor.size > 1:
             self._shard_layers(model, shard_layer)
         if self.averages_gradients:
-            self._full_shard = FullShard(model, mesh[tuple(data_sizes)], groups.data)
+            self._full_shard = FullShard(model, mesh[tuple(data_sizes)], self._context)
             blocks = self._full_shard.blocks
             self._plan.record("sharded blocks", len(blocks), "each is gathered on its own; the rest as one")
         else:

@@ -17,6 +17,7 @@ from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import Backend, Context, ModelParallel, Processes, Request
 from anychip.errors import AnychipError, BackendError, SettingError, describe
 from anychip.layout.kernel_offers import KernelOffers
+from anychip.layout.low_bit_optimizers import require_plain_optimizer
 from anychip.layout.mesh import Mesh, build_mesh
 from anychip.layout.mixed_precision import MixedPrecision
 from anychip.layout.offloaded_state import announce_offload
@@ -84,6 +85,8 @@ class Engine:
 
     def place_optimizer(self, optimizer: torch.optim.Optimizer, models: Sequence[PlacedModel]) -> PlacedOptimizer:
         """All ranks call this together."""
+        if self.mesh.shards_models:
+            require_plain_optimizer(optimizer)
         return place_optimizer(optimizer, models, self.backend, self.mesh, self.kernels, self.choices, self.plan)
 
     def placed_optimizer(self, optimizer: torch.optim.Optimizer, model: PlacedModel) -> PlacedOptimizer:

@@ -1,0 +1,76 @@
+"""Chooses the type in which FSDP2 gathers each weight. All that uses FSDP2's private names is here.
+
+`MixedPrecisionPolicy.param_dtype` would not do. It holds for every pass, while a probe needs fp32, and for every
+weight, while autocast leaves norms and embeddings alone and packed weights must never be cast.
+"""
+
+from collections.abc import Collection
+from typing import Any, cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+_MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CAST_BY_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
+#: What FSDP2 makes at the first gather, in that gather's type, and then reuses.
+_BUFFERS = ("all_gather_outputs", "_unsharded_param")
+
+
+def autocast_matrices(model: nn.Module) -> set[str]:
+    """Name the weights that autocast rounds whenever they are used, so that gathering them rounded changes nothing."""
+    kept = {
+        name
+        for module in model.modules()
+        for declared in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+        for name in getattr(module, declared, None) or ()
+    }
+    return {
+        name
+        for path, layer in model.named_modules()
+        for name, weight in layer.named_parameters(path, recurse=False)
+        if _is_multiplied(layer, weight) and not any(f".{each}." in f".{name}." for each in kept)
+    }
+
+
+def _is_multiplied(layer: nn.Module, weight: nn.Parameter) -> bool:
+    if hasattr(weight, "quant_state") or weight.dtype not in _CAST_BY_AUTOCAST:
+        return False
+    is_linear = isinstance(layer, _MULTIPLYING) or type(layer).__name__ == "Conv1D"  # GPT-2's transposed Linear.
+    is_stack_of_experts = weight.ndim == 3 and "Experts" in type(layer).__name__
+    return is_stack_of_experts or (is_linear and weight.ndim > 1)
+
+
+class GatheredWeights:
+    """The weights of one unit of FSDP2. Of those, the sharded `matrices` may be gathered in another type."""
+
+    def __init__(self, unit: nn.Module, matrices: Collection[torch.Tensor]) -> None:
+        self._unit = cast(FSDPModule, unit)
+        group = self._unit._get_fsdp_state()._fsdp_param_group
+        self._weights: list[Any] = group.fsdp_params if group else []
+        #: For each matrix, the buffers of the types that are not in use. A pending backward pass may need them.
+        self._spare: dict[Any, dict[torch.dtype | None, dict[str, object]]] = {
+            each: {} for each in self._weights if each.sharded_param in matrices
+        }
+        self.dtype: torch.dtype | None = None
+
+    def gather_in(self, dtype: torch.dtype | None) -> None:
+        """Gather the matrices in `dtype` from now on, or with `None` in their own type."""
+        if dtype == self.dtype:
+            return
+        self._unit.reshard()
+        self.dtype = dtype
+        for weight, spare in self._spare.items():
+            attributes = vars(weight)
+            spare[weight.param_dtype] = {name: attributes.pop(name) for name in _BUFFERS if name in attributes}
+            weight.param_dtype = None if dtype == weight.orig_dtype else dtype
+            attributes.update(spare.pop(weight.param_dtype, {"all_gather_outputs": []}))
+
+    def start_gradients(self) -> None:
+        """Give each trained weight a full gradient of zeros, in its own type, to which FSDP2 adds the computed one.
+
+        FSDP2 reduces only gradients of one type together, and mixes them up unless all ranks have the same ones.
+        """
+        for weight in self._weights:
+            if weight.sharded_param.requires_grad and weight.unsharded_accumulated_grad is None:
+                weight.unsharded_accumulated_grad = torch.zeros_like(weight.unsharded_param, dtype=weight.orig_dtype)

@@ -1,0 +1,110 @@
+"""Full sharding under mixed precision and `torch_compile`."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+from anychip import Runtime
+from distributed import FULL, TENSOR
+from distributed.cases import case
+from support import oracle
+from support.tasks import CAUSAL, CLASSIFY, collate
+from support.trainers import build, extended, logged
+
+RECOMPUTING = {"gradient_checkpointing": True}
+REENTRANT = {**RECOMPUTING, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+
+
+def full_weights(model):
+    return {name: getattr(weight, "full_tensor", weight.detach)() for name, weight in model.named_parameters()}
+
+
+@contextmanager
+def sent_by(collective):
+    """Yields the tensors that this rank sends, on the meta device."""
+    sent, call = [], collective.__call__
+
+    def noting(self, output_tensor, input_tensor, **keywords):
+        sent.append(input_tensor.to("meta"))
+        return call(self, output_tensor, input_tensor, **keywords)
+
+    with mock.patch.object(collective, "__call__", noting):
+        yield sent
+
+
+@case(2, bf16=(CAUSAL, "llama", {"bf16": True}), fp16=(CLASSIFY, "bert", {"fp16": True, **RECOMPUTING}))
+@case(2, reentrant=(CAUSAL, "gpt2", {"bf16": True, **REENTRANT}))
+@case(4, with_tensor_parallel=(CAUSAL, "llama", {"bf16": True, **TENSOR}))
+def full_sharding_changes_nothing_under_mixed_precision(task, family, settings):
+    """The probes before the first step need fp32, or they would not find how the loss is weighted."""
+
+    def run(layout):
+        steps = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "speedups": False}
+        trainer = build(task.model(family), extended(**steps, **settings, **layout), task.rows(16))
+        trainer.train()
+        losses = [*logged(trainer), trainer.evaluate(task.rows(4))["eval_loss"]]
+        return full_weights(trainer.model), losses, trainer.plan["loss"].value
+
+    (weights, losses, weighting), expected = run(FULL), run({})
+    oracle.assert_same_weights(weights, expected[0], 1e-6)
+    assert (losses, weighting) == (pytest.approx(expected[1], abs=1e-5), expected[2])
+
+
+@case(2, llama=("llama",), gpt2=("gpt2",), mixtral=("mixtral",))
+def full_sharding_gathers_in_the_runs_precision_and_keeps_no_copies(family):
+    runtime = Runtime(precision="bf16", **FULL)
+    model, batch, saved = runtime.prepare(CAUSAL.model(family)), collate(CAUSAL.rows(1, longest=3)), []
+    with sent_by(_fsdp_collectives.DefaultAllGather) as exact, torch.no_grad():
+        model(**batch)
+    keeping = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
+    with sent_by(_fsdp_collectives.DefaultAllGather) as rounded, runtime.autocast(), keeping:
+        loss = model(**batch).loss
+    shares = [ours.nbytes / theirs.nbytes for ours, theirs in zip(rounded, exact, strict=True)]
+    assert shares == pytest.approx([1, 0.5, 0.5], abs=0.05), "the embeddings and the head, then each block"
+    # The largest of a block's activations has 3 x 48 elements.
+    held = {tuple(each.shape) for each in saved if each.numel() >= 16 * 16 and each.untyped_storage().nbytes()}
+    assert held <= {(16, 48)}, "only the head is cast"
+    runtime.backward(loss)
+
+
+@case(2)
+def full_sharding_lets_a_pass_in_fp32_come_before_backward():
+    runtime, batch = Runtime(precision="bf16", **FULL), collate(CAUSAL.rows(2))
+    model, expected = runtime.prepare(CAUSAL.model("llama")), CAUSAL.model("llama")
+    with runtime.autocast():
+        losses = [each(**batch).loss for each in (model, expected)]
+    with torch.no_grad():
+        assert torch.equal(model(**batch).logits, expected(**batch).logits)
+    sum(losses).backward()
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        assert torch.equal(ours.grad.full_tensor(), theirs.grad)
+
+
+@case(2)
+def full_sharding_reduces_half_precision_weights_gradients_in_fp32():
+    with sent_by(_fsdp_collectives.DefaultReduceScatter) as sent:
+        build(CAUSAL.model("llama").bfloat16(), extended(**FULL), CAUSAL.rows(8)).train()
+    assert {each.dtype for each in sent} == {torch.float32}
+
+
+@case(2, plain=("llama", {}), recomputing=("gpt2", RECOMPUTING))
+def full_sharding_compiles_one_graph_for_all_blocks(family, settings):
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.arange(48).view(8, 6).tolist()]
+    model, expected = (CAUSAL.model(family, use_cache=False) for _ in range(2))
+    args = extended(**FULL, **settings, torch_compile=True, per_device_train_batch_size=2, eval_strategy="steps")
+    trainer, compile = build(model, args, rows, eval_dataset=rows), torch.compile
+    torch.compiler.reset()
+    with mock.patch("torch.compile", lambda module, **_: compile(module, backend=counting, fullgraph=True)):
+        trainer.train()
+    assert (len(graphs), trainer.plan["compiled blocks"].value) == (1, 2)
+    assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 4), abs=1e-5)
+    oracle.assert_same_weights(full_weights(model), expected)
