@@ -16,6 +16,7 @@ from anychip.checks.objective import Objective
 from anychip.checks.padding_check import choose_padding, shapes_agree
 from anychip.checks.verification.verifier import Verifier
 from anychip.contracts import DataParallelOptions
+from anychip.layout.compiling import Compilation
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.running_statistics import RunningStatistics
 from anychip.plan import Plan
@@ -78,6 +79,7 @@ class TrainingStep:
         self._statistics = RunningStatistics(placed.model, *self.objective.other_models)
         self._model_weights = list(placed.model.parameters())
         self._padding = Padding()
+        self._compilation = Compilation(placed)
         self._accumulates = False
 
     def set_up(self, own: Sequence[MicroBatch], options: StepOptions, until: ExitStack) -> nn.Module | None:
@@ -97,7 +99,7 @@ class TrainingStep:
         self.findings.speedups = self.speedups.choose(first.batch, batches, self.findings.speedups, until)
         # Wrapped last, since data parallel would take a probe for a step. A rank that redoes a pass must not average.
         module = placed.for_training(options.data_parallel, during_backward=not self.limit.retries)
-        self.module = module if options.compile is None else placed.backend.compile(module, options.compile)
+        self.module = self._compilation.compile(module, options.compile)
         return self.module
 
     def run(
@@ -158,6 +160,7 @@ class TrainingStep:
                 nullcontext() if is_last else placed.no_sync(),
                 replaced(self.current, weight=weight * ranks, is_filler=not weight, is_stale=False),
                 self.speedups.applied(batch),
+                self._compilation.applied(),
             ):
                 loss = run_micro_batch(module, batch)
             # A filler adds 0, so that a lazy device runs the same graph for it.
