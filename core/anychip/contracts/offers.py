@@ -45,6 +45,9 @@ class ModelParallelOffer(Offer):
     fully_shard: bool
     #: Whether its full sharding honours `request.shard_group_size`.
     shard_groups: bool = False
+    #: Whether its full sharding honours `request.offload == "parameters"`, on one rank too. Then the shards of weights
+    #: and gradients are on the host, where the optimizer updates them.
+    offloads_parameters: bool = False
     #: Called once for each model.
     create: Callable[[ShardingContext], ModelParallel]
 

@@ -87,7 +87,14 @@ def model_parallel_offer() -> ModelParallelOffer:
 
         return DTensorModelParallel(context)
 
-    return ModelParallelOffer(name="DTensor", tensor_parallel=True, fully_shard=True, shard_groups=True, create=create)
+    return ModelParallelOffer(
+        name="DTensor",
+        tensor_parallel=True,
+        fully_shard=True,
+        shard_groups=True,
+        offloads_parameters=True,
+        create=create,
+    )
 
 
 def tensor_parallel_offer() -> ModelParallelOffer:
