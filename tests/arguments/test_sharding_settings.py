@@ -46,6 +46,8 @@ def plan_for(keywords):
         (zero(3, zero_hpz_partition_size=4, mics_shard_size=1), "fully_shard", True),
         ({"fsdp": "hybrid_shard"}, "fully_shard", True),
         ({"shard_group_size": 1}, "fully_shard", True),
+        ({"offload": "parameters"}, "fully_shard", True),
+        ({"sharded_ddp": "zero_dp_3 offload"}, "offload", False),
         (zero(3), "fully_shard", True),
         (zero("3", zero_hpz_partition_size="1", cpu_offload="false"), "fully_shard", True),
         ({"deepspeed": {"fp16": {"enabled": "true", "loss_scale": "0"}, "train_batch_size": "4"}}, "precision", "fp16"),
@@ -92,14 +94,13 @@ def test_fsdps_activation_checkpointing_is_kept():
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"fsdp": "full_shard offload"}, "FSDP's offload is not supported"),
-        ({"fsdp": True, "fsdp_config": {"cpu_offload": True}}, "FSDP's cpu_offload"),
+        ({"fsdp": "no_shard offload"}, "offloaded parameters, but the argument fsdp turns fully_shard off"),
+        ({"fsdp": True, "fsdp_config": {"activation_checkpointing_offload": True}}, "activation_checkpointing_offload"),
         ({"shard_group_size": 2}, "groups of 2, which does not divide the 1 data-parallel ranks"),
         ({"shard_group_size": 1, "fully_shard": False}, "turns fully_shard off"),
-        ({"offload": "parameters"}, "Give 'optimizer' or false"),
-        ({"offload": True}, "Give 'optimizer' or false"),
+        ({"offload": "parameters", "fully_shard": False}, "turns fully_shard off"),
+        ({"offload": True}, "Give 'optimizer', 'parameters' or false"),
         ({"fsdp": "ful_shard"}, "'ful_shard' is unknown"),
-        ({"sharded_ddp": "zero_dp_3 offload"}, "offload"),
         ({"parallelism_config": SimpleNamespace(cp_size=2)}, r"cp_size=2 \(context parallel\)"),
         ({"parallelism_config": SimpleNamespace(dp_replicate_size=2, dp_shard_size=2)}, "groups of 2"),
         ({"parallelism_config": SimpleNamespace(dp_shard_size=2)}, "2 x 1 = 2 processes, but 1 are running"),
@@ -108,6 +109,8 @@ def test_fsdps_activation_checkpointing_is_kept():
         ({"deepspeed": {"pipeline": {"stages": 2}}}, "DeepSpeed's 'pipeline'"),
         ({"deepspeed": {"train_batch_size": 64}}, "train_batch_size is 64, but the training arguments give 4"),
         ({"deepspeed": {"optimizer": {"params": {"lr": 0.5}}}}, r"optimizer\.params\.lr is 0\.5"),
+        ({"deepspeed": {"optimizer": {"params": {"adam_w_mode": False}}}}, "adam_w_mode is False"),
+        ({"deepspeed": {"scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1}}}}, "cos_min_ratio"),
         (zero(3, zero_quantized_weights=True), "zero_quantized_weights"),
         (zero(3, mics_shard_size=4), "deepspeed asks for shard groups of 4"),
         ({"deepspeed": {"scheduler": {"type": "OneCycle"}}}, "scheduler.type is 'OneCycle'"),
@@ -142,9 +145,8 @@ def test_what_accelerate_launch_passes(launched):
     assert launched(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE="1")["zero_1"].value
     stage_3 = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}
     for variables, message in (
-        ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "offload_params"),
         ({"ACCELERATE_USE_PARALLELISM_CONFIG": "true", "PARALLELISM_CONFIG_CP_SIZE": "2"}, "context parallel"),
-        ({**stage_3, "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, "offload_param"),
+        ({**stage_3, "ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "nvme"}, "offload_param to 'nvme'"),
         ({"ACCELERATE_USE_DEEPSPEED": "yes", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "two"}, "stage is 'two'"),
         ({"ACCELERATE_USE_MEGATRON_LM": "true"}, "megatron"),
     ):

@@ -164,6 +164,39 @@ def offloading_changes_only_where_the_state_is(backend, weights, **layout):
     assert torch.equal(run("optimizer", f"{folder}-optimizer/checkpoint-1"), kept)
 
 
+def offloaded_parameters_stay_on_the_host(backend, weights, precision):
+    class Where(transformers.TrainerCallback):
+        """Notes where weights, gradients and moments are around each update."""
+
+        def on_optimizer_step(self, *_, model, optimizer, **__):
+            for weight in model.parameters():
+                places.update(each.device.type for each in (weight, weight.grad, optimizer.state[weight]["exp_avg"]))
+
+    def run(offload, resume=None):
+        saving = {"save_strategy": "no" if resume else "steps", "save_steps": 1, "output_dir": f"{folder}-{offload}"}
+        steps = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        layout = {"offload": offload} if offload else {"fully_shard": True}
+        args = extended(precision=precision, speedups=False, **layout, **ADAMW, **steps, **saving)
+        trainer = build(language_model().to(TYPES[weights]), args, ROWS, callbacks=[Where])
+        places.clear(), state.product_types.clear()
+        trainer.train(resume)
+        assert places == ({"cpu"} if offload else {UNKNOWN})
+        assert TYPES[precision] in state.product_types
+        trainer.save_model(folder)
+        trainer.runtime.collectives.barrier()
+        return flat(transformers.LlamaForCausalLM.from_pretrained(folder)), trainer.evaluate(ROWS[:5])["eval_loss"]
+
+    folder, places = f"{backend}-parameters-{weights}-{precision}", set()
+    offloaded = run("parameters")
+    torch.testing.assert_close(offloaded, run(None), rtol=0, atol=1e-5)
+    torch.testing.assert_close(offloaded, run("parameters", f"{folder}-parameters/checkpoint-1"), rtol=0, atol=0)
+
+
+def offloading_parameters_is_refused(backend, message, **layout):
+    with pytest.raises(anychip.AnychipError, match=message):
+        anychip.Runtime(offload="parameters", **layout).prepare(language_model())
+
+
 def offloading_refuses_an_unknown_optimizer(backend):
     class Own(torch.optim.SGD):
         pass
@@ -244,6 +277,8 @@ def on_one_rank():
         yield backend, training_and_evaluation, {"precision": precision}
     for backend, precision in {UNKNOWN: "fp32", "cuda": "bf16", "mps": "fp16", "neuron": "bf16"}.items():
         yield backend, lora_resumes_with_dropout, {"precision": precision}
+    yield "mps", offloading_parameters_is_refused, {"message": "Set offload='optimizer'"}
+    yield "cuda", offloaded_parameters_stay_on_the_host, {"weights": "fp32", "precision": "bf16"}
 
 
 def on_two_ranks():
@@ -257,6 +292,9 @@ def on_two_ranks():
     yield "cuda", lora_resumes_with_dropout, {"precision": "fp16", "zero_1": True, **ddp}
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16", "zero_1": True, **ddp}
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "fp32", "tensor_parallel_size": 2}
+    yield "cuda", training_and_evaluation, {"precision": "bf16", "fully_shard": True}
+    yield UNKNOWN, offloaded_parameters_stay_on_the_host, {"weights": "fp16", "precision": "fp16"}
+    yield "cuda", offloading_parameters_is_refused, {"message": "drop tensor_parallel_size", "tensor_parallel_size": 2}
     yield "neuron", training_and_evaluation, {"precision": "fp32", **ddp}
 
 

@@ -6,8 +6,10 @@ process.
 """
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -45,10 +47,33 @@ class State:
 state = State()
 
 
+class Stream:
+    """A stream and an event at once. The stand-in has finished each operation when the call returns."""
+
+    def __init__(self, priority=0):
+        pass
+
+    def record_event(self):
+        return self
+
+    def wait_event(self, event):
+        pass
+
+    def record(self):
+        pass
+
+    def synchronize(self):
+        _note("read")
+
+    wait_stream = wait_event
+
+
 class Module:
-    """The functions that `torch.cuda`, `torch.mps` and the vendors' device modules have in common."""
+    """The functions that `torch.cuda`, `torch.mps` and the vendors' device modules have in common, and FSDP2's."""
 
     started = False
+    Stream = Event = current_stream = Stream
+    stream = nullcontext
 
     def is_available(self):
         return True
@@ -108,6 +133,10 @@ class DeviceTensor(torch.Tensor):
 
     def data_ptr(self):
         return self.inner.data_ptr()
+
+    def untyped_storage(self):
+        """FSDP2 frees a gathered weight by resizing this."""
+        return self.inner.untyped_storage()
 
     @property
     def data(self):
@@ -250,6 +279,20 @@ def _overload(name):
     return getattr(getattr(aten, packet), overload or "default")
 
 
+def _pinned(tensor, device=None):
+    copy = tensor.clone()
+    copy.untyped_storage().is_a_pinned_copy = True
+    return copy
+
+
+def _move_states(weights, buffers, device):
+    """FSDP2 assigns to `data`, which cannot turn a host tensor into a subclass."""
+    for tensor in (*weights, *buffers):
+        if tensor.device == HOST:
+            moved, is_weight = tensor.detach().to(device), isinstance(tensor, torch.nn.Parameter)
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(moved, tensor.requires_grad) if is_weight else moved)
+
+
 def install(name):
     """Make `name` torch's accelerator. Returns the module that is now `torch.<name>`."""
     state.name, module = name, Module()
@@ -263,5 +306,7 @@ def install(name):
         for each in names:
             kernels.impl(each, _casting(_overload(each), dtype_of), "AutocastPrivateUse1")
     # A device in Python has no allocator for pinned memory.
-    torch.Tensor.pin_memory = lambda tensor, device=None: tensor.clone()
+    torch.Tensor.pin_memory = _pinned
+    torch.Tensor.is_pinned = lambda tensor: hasattr(tensor.untyped_storage(), "is_a_pinned_copy")
+    import_module("torch.distributed.fsdp._fully_shard._fsdp_init")._move_states_to_device = _move_states
     return module

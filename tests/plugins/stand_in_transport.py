@@ -52,6 +52,12 @@ class Transport(dist.ProcessGroup):
     def allgather(self, outputs, tensors, opts):
         return _finished(self._gloo.allgather([_inner(each) for each in outputs], _inner(tensors)), outputs[0])
 
+    def all_gather_single(self, output, tensor, opts):
+        return _finished(self._gloo._allgather_base(*_inner([output, tensor]), opts), [output])
+
+    def reduce_scatter_single(self, output, tensor, opts):
+        return _finished(self._gloo._reduce_scatter_base(*_inner([output, tensor]), opts), [output])
+
     def all_gather_single_coalesced(self, outputs, tensors, opts):
         (output,), (tensor,) = _inner(outputs), _inner(tensors)
         return _finished(self._gloo._allgather_base(output, tensor, opts), outputs)

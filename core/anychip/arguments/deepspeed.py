@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anychip.arguments.choices import refuse
-from anychip.arguments.foreign_sharding import NO_OFFLOAD
 from anychip.conversion import INTEGER, MAPPING, SIZE, SWITCH, guess_types
 from anychip.errors import SettingError, describe, warn
 
@@ -17,7 +16,15 @@ if TYPE_CHECKING:
 # Stage 2 keeps full weights on each rank, and scripts rely on that.
 _STAGES = {0: {}, 1: {"zero_1": True}, 2: {"zero_1": True}, 3: {"fully_shard": True}}
 _HALF_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16"}
-_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear"}
+_SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+#: What each key offloads, under its present name and its older one. Parameters come last, since they include the rest.
+_OFFLOADS = {
+    "offload_optimizer": "optimizer",
+    "cpu_offload": "optimizer",
+    "offload_param": "parameters",
+    "cpu_offload_param": "parameters",
+    "cpu_offload_params": "parameters",
+}
 _REPEATS_ARGUMENTS = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -26,7 +33,7 @@ _REPEATS_ARGUMENTS = (
     "optimizer",
     "scheduler",
 )
-#: These change only what DeepSpeed itself prints, permits, or does in calls that a Trainer never makes.
+#: These change only what DeepSpeed itself prints or permits, how it sums and stores, or calls that no Trainer makes.
 _WITHOUT_EFFECT = (
     "steps_per_print",
     "wall_clock_breakdown",
@@ -36,6 +43,13 @@ _WITHOUT_EFFECT = (
     "zero_force_ds_cpu_optimizer",
     "activation_checkpointing",
     "prescale_gradients",
+    "gradient_predivide_factor",
+    "communication_data_type",
+    "data_types",
+    "sparse_gradients",
+    "checkpoint",
+    "aio",
+    "micro_batch_size_per_gpu",  # FastChat's files have it, and DeepSpeed ignores it.
 )
 _MONITORS = ("tensorboard", "wandb", "comet", "csv_monitor", "comms_logger", "flops_profiler")
 
@@ -75,6 +89,9 @@ def deepspeed_values(config: Mapping[str, object]) -> dict[str, object]:
     repeats = values.get("deepspeed_repeats", {})
     if str(repeats.get("scheduler.type")) in _SCHEDULES:
         values["schedule"] = _SCHEDULES[repeats.pop("scheduler.type")]
+    repeats.pop("optimizer.params.torch_adam", None)  # It chooses only a kernel.
+    if str(repeats.get("optimizer.type")).lower() in ("adam", "adamw"):  # Its Adam is AdamW unless adam_w_mode is off.
+        repeats["optimizer.type"] = "AdamW"
     return values
 
 
@@ -101,12 +118,13 @@ def _zero_values(section: Mapping[str, object]) -> dict[str, object]:
     if (stage := INTEGER.read(section.get("stage", 0))) not in _STAGES:
         raise SettingError(f"DeepSpeed's ZeRO stage is {section['stage']!r}. Give 0, 1, 2 or 3.")
     values: dict[str, object] = dict(_STAGES[stage])
+    for key, what in _OFFLOADS.items():
+        # DeepSpeed offloads parameters only at stage 3.
+        if (place := _offloads_to(section.get(key))) and (stage == 3 or what == "optimizer"):
+            if place != "cpu":
+                raise refuse(f"DeepSpeed's {key} to {place!r}", "Set its device to 'cpu' or 'none'.")
+            values["offload"] = what
     for key, value in section.items():
-        if "offload" in key and (place := _offloads_to(value)):
-            if place == "cpu" and key in ("offload_optimizer", "cpu_offload"):
-                values["offload"] = "optimizer"
-            elif stage == 3 or "param" not in key:  # DeepSpeed offloads parameters only at stage 3.
-                raise refuse(f"DeepSpeed's {key} to {place!r}", NO_OFFLOAD)
         if key.startswith("zero_quantized") and value:
             raise refuse(f"DeepSpeed's {key}", "Remove it: weights and gradients travel unquantized.")
         if key == "mics_shard_size" and INTEGER.require(value, f"DeepSpeed's {key}") > 0 and stage == 3:
@@ -139,9 +157,12 @@ def check_agreement(repeats: Mapping[str, object], args: "TrainingArguments", st
         "optimizer.params.betas": [args.adam_beta1, args.adam_beta2],
         "optimizer.params.eps": args.adam_epsilon,
         "optimizer.params.weight_decay": args.weight_decay,
+        "optimizer.params.adam_w_mode": True,
         "scheduler.type": schedule,
         "scheduler.params.warmup_type": "linear",
         "scheduler.params.warmup_min_lr": 0,
+        "scheduler.params.warmup_min_ratio": 0,
+        "scheduler.params.cos_min_ratio": 0,
         "scheduler.params.warmup_max_lr": args.learning_rate,
         "scheduler.params.warmup_num_steps": args.warmup_steps,
         "scheduler.params.total_num_steps": args.max_steps,

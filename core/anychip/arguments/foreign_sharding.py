@@ -6,7 +6,6 @@ from anychip.arguments.choices import refuse
 from anychip.conversion import INTEGER, SWITCH
 from anychip.errors import SettingError
 
-NO_OFFLOAD = "Turn it off: only the optimizer's state can be kept in host memory, with offload='optimizer'."
 # accelerate numbers them too.
 _STRATEGIES = {
     "1": "full_shard",
@@ -32,14 +31,16 @@ def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, o
             raise SettingError(f"fsdp={option!r} is unknown. Use 'full_shard', or fully_shard=True.")
     named = [str(config.get(name)).lower() for name in ("sharding_strategy", "reshard_after_forward")]
     options = [*options, *(_STRATEGIES.get(name, name) for name in named)]
-    offloads = [name for name, value in config.items() if "offload" in name and SWITCH.read(value)]
-    if "offload" in options or offloads:
-        raise refuse(f"FSDP's {(offloads or ['offload'])[0]}", NO_OFFLOAD)
+    offloads = {name for name, value in config.items() if "offload" in name and SWITCH.read(value)}
+    if others := offloads - {"cpu_offload", "offload_params"}:
+        raise refuse(f"FSDP's {min(others)}", "Turn it off: only weights and the optimizer's state are offloaded.")
     if SWITCH.read(config.get("xla")):
         raise refuse("fsdp_config['xla']", "Remove it: the backend decides how to shard.")
     if config.get("ignored_modules"):
         raise refuse("FSDP's ignored_modules", "Remove it: every module is sharded.")
     values: dict[str, object] = {"fully_shard": "no_shard" not in options, "implies_master_weights": True}
+    if offloads or "offload" in options:
+        values["offload"] = "parameters"
     if SWITCH.read(config.get("activation_checkpointing")):
         values["activation_checkpointing"] = True
     if any(option.startswith("hybrid_shard") for option in options):
@@ -49,10 +50,10 @@ def fsdp_values(options: list[str], config: Mapping[str, object]) -> dict[str, o
 
 def sharded_ddp_values(options: list[str]) -> dict[str, object]:
     for option in options:
-        if option == "offload":
-            raise refuse("sharded_ddp='offload'", NO_OFFLOAD)
-        if option not in ("simple", "zero_dp_2", "zero_dp_3", "auto_wrap"):
+        if option not in ("simple", "zero_dp_2", "zero_dp_3", "offload", "auto_wrap"):
             raise SettingError(f"sharded_ddp={option!r} is unknown. Use zero_1=True or fully_shard=True.")
+    if "offload" in options:
+        return {"offload": "parameters"}
     return {"fully_shard": True} if {"zero_dp_2", "zero_dp_3"} & set(options) else {"zero_1": True}
 
 

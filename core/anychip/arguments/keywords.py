@@ -19,6 +19,7 @@ _Names = Annotated[
     AfterValidator(lambda names: names or False),
 ]
 _Off = Annotated[Literal[False], BeforeValidator(SWITCH.read)]
+_Offloaded = Annotated[Literal["optimizer", "parameters"], AS_WORD]
 _NAME = Converter[str]("a name", Annotated[_Text, StringConstraints(min_length=1)])
 _AUTO_OR_SWITCH = Converter[object]("'auto', true or false", Switch, Annotated[Literal["auto"], AS_WORD])
 
@@ -36,7 +37,7 @@ KEYWORDS: dict[str, Converter[object]] = {
     "plugin_options": MAPPING,
     "master_weights": _AUTO_OR_SWITCH,
     "shard_group_size": SIZE,
-    "offload": Converter("'optimizer' or false", _Off, Annotated[Literal["optimizer"], AS_WORD]),
+    "offload": Converter("'optimizer', 'parameters' or false", _Off, _Offloaded),
     "async_save": SWITCH,
 }
 #: The keywords that `anychip run` was given. Like a `Runtime`'s, they win over a Trainer's arguments.

@@ -1,6 +1,8 @@
 """Reads what `accelerate launch` passes in the environment."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 
 import psutil
@@ -19,6 +21,16 @@ def launch_environment() -> Mapping[str, str]:
     would make every later one bf16.
     """
     return psutil.Process().environ()
+
+
+@contextmanager
+def hiding_deepspeed() -> Iterator[None]:
+    """Keep transformers from seeing the launcher's wish for DeepSpeed, through which it would then load models."""
+    hidden = {name: os.environ.pop(name) for name in ["ACCELERATE_USE_DEEPSPEED"] if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def launcher_choices() -> Choices:

@@ -32,7 +32,7 @@ Run a training script, unchanged, with its Trainers on anychip. The options win 
   --zero-1                     Shard the optimizer's state over the ranks
   --fully-shard                Shard weights, gradients and optimizer state over the ranks
   --shard-group-size N         Shard fully within groups of this many ranks
-  --offload optimizer          Keep the optimizer's state in host memory
+  --offload WHAT               Keep in host memory the optimizer's state (optimizer), or weights too (parameters)
   --async-save                 Write checkpoints in the background
   --tensor-parallel-size N     Shard each layer over this many ranks
   --tensor-parallel-plan JSON  Which layers to shard

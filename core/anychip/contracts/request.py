@@ -22,7 +22,7 @@ class Request:
     master_weights: bool | str = "auto"
     #: How many neighbouring data-parallel ranks share one copy of a fully sharded model. `None` means all.
     shard_group_size: int | None = None
-    #: What the core keeps in host memory: "optimizer" for the optimizer's state, or nothing.
+    #: What is kept in host memory: "optimizer" for its state, "parameters" for the weights too, or nothing.
     offload: bool | str = False
     #: Whether the core writes checkpoints in the background.
     async_save: bool = False

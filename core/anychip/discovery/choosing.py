@@ -81,15 +81,18 @@ def choose_model_parallel(context: Context) -> ModelParallelOffer:
     wanted += ["fully_shard=True"] * request.fully_shard
     in_groups = request.shard_group_size is not None
     wanted += [f"shard_group_size={request.shard_group_size}"] * in_groups
+    offloads = request.offload == "parameters"
+    wanted += ["offload='parameters'"] * offloads
     return _choose(
         _collect("anychip_model_parallel", ModelParallelOffer, context),
         lambda offer: (
             offer.tensor_parallel >= tensor_parallel
             and offer.fully_shard >= request.fully_shard
             and offer.shard_groups >= in_groups
+            and offer.offloads_parameters >= offloads
         ),
         " with ".join(wanted),
-        "Drop the setting",
+        "Set offload='optimizer'" if offloads else "Drop the setting",
         context,
     )
 

@@ -41,7 +41,7 @@ def build_mesh(context: Context, world: Collectives, choices: Choices) -> Mesh:
     if choice := choices.get("tensor_parallel_size"):
         context.plan.record("tensor_parallel_size", choice.value, f"chosen by {choice.source}")
     record("zero_1", "fully_shard covers it" if request.fully_shard else f"optimizer state is in {ranks} shards")
-    shards_models = (request.fully_shard and ranks > 1) or groups.tensor.size > 1
+    shards_models = (request.fully_shard and ranks > 1) or groups.tensor.size > 1 or request.offload == "parameters"
     shards_state = request.zero_1 and ranks > 1 and not request.fully_shard
     return Mesh(
         **vars(groups),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch._utils import _take_tensors
@@ -17,6 +17,10 @@ from anychip.plan import Plan
 
 #: Of weights. AdamW's state for them is twice that, or six times with master weights.
 _BUCKET_BYTES = 2**28
+_EFFECTS = {
+    "optimizer": "the state visits the device for each update",
+    "parameters": "each block visits the device for its computation, and the host updates the weights",
+}
 
 
 def is_per_element(value: object) -> bool:
@@ -69,20 +73,24 @@ class OffloadedState:
             state[key] = host
 
 
-def announce_offload(backend: Backend, choices: Choices, plan: Plan) -> None:
-    """Say in the plan what becomes of the setting, or refuse it if the backend cannot honour it."""
+def settle_offload(backend: Backend, choices: Choices, plan: Plan) -> Choices:
+    """Return the choices as they hold on the backend, and say in the plan what becomes of the setting, or refuse it."""
     if not (choice := choices.get("offload")) or not choice.value:
-        return
+        return choices
     if backend.device.type == "cpu":
         plan.record("offload", False, f"{choice.source} asks for it, but the whole run is on the host")
-    elif backend.capabilities.lazy:
+        return Choices(choices, offload=replace(choice, value=False))
+    if backend.capabilities.lazy:
         raise _refusal(choice, f"the {backend.name} backend would run a graph for each bucket of weights")
-    else:
-        plan.record("offload", choice.value, f"chosen by {choice.source}; the state visits the device for each update")
+    plan.record("offload", choice.value, f"chosen by {choice.source}; {_EFFECTS[choice.value]}")
+    return choices
 
 
 def offload_state(optimizer: Optimizer, local: LocalShard, backend: Backend, choices: Choices) -> OffloadedState | None:
-    if not (choice := choices.get("offload")) or not choice.value or backend.device.type == "cpu":
+    """`None` if the state need not be moved: it is to stay on the device, or the weights are on the host too."""
+    if not (choice := choices.get("offload")) or not choice.value:
+        return None
+    if all(weight.is_cpu for weight in optimized_weights(optimizer)):
         return None
     if obstacle := why_not_in_buckets(optimizer):
         raise _refusal(choice, obstacle)

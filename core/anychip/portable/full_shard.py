@@ -8,7 +8,14 @@ import xxhash
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.utils._pytree import tree_leaves
 
 from anychip.contracts import ShardingContext
@@ -34,9 +41,10 @@ class FullShard:
         self._gathered: dict[nn.Module, GatheredWeights] = {}
         self.blocks = list(untied_blocks(model).values())
         units, matrices = _weights_by_unit(model, self.blocks), autocast_matrices(model)
+        offload = _offload_policy(context)
         with keeping_quantisation(model):
             for unit, names in units.items():
-                _shard(unit, mesh, [model.get_parameter(name) for name in names])
+                _shard(unit, mesh, offload, [model.get_parameter(name) for name in names])
         for number, (unit, names) in enumerate(units.items()):
             self._gathered[unit] = GatheredWeights(unit, {model.get_parameter(n) for n in matrices.intersection(names)})
             unit.register_forward_pre_hook(partial(self._note_call, model, number, names))
@@ -69,9 +77,10 @@ class FullShard:
         for name in names:
             if (weight := model.get_parameter(name)).requires_grad and weight not in self._hooked:
                 self._hooked.add(weight)
-                weight.register_hook(partial(self._note_use, name))  # type: ignore[no-untyped-call]
+                # Not `register_hook`, which torch 2.9 loses if a recomputed autograd function saves the weight.
+                weight.register_post_accumulate_grad_hook(partial(self._note_use, name))
 
-    def _note_use(self, name: str, gradient: torch.Tensor) -> None:
+    def _note_use(self, name: str, weight: torch.Tensor) -> None:
         self._used.add(name)
 
     def _after_forward(self, unit: nn.Module, inputs: object, output: object) -> None:
@@ -110,11 +119,22 @@ def _weights_by_unit(model: nn.Module, blocks: list[nn.Module]) -> dict[nn.Modul
     return units
 
 
-def _shard(unit: nn.Module, mesh: DeviceMesh, weights: list[nn.Parameter]) -> None:
+def _offload_policy(context: ShardingContext) -> OffloadPolicy:
+    if context.request.offload != "parameters":
+        return OffloadPolicy()
+    if context.groups.tensor.size > 1:
+        raise SettingError(
+            "offload='parameters' cannot be combined with tensor_parallel_size, which sums gradients on the device. "
+            "Use offload='optimizer', or drop tensor_parallel_size."
+        )
+    return CPUOffloadPolicy(pin_memory=context.backend.capabilities.pinned_memory)
+
+
+def _shard(unit: nn.Module, mesh: DeviceMesh, offload: OffloadPolicy, weights: list[nn.Parameter]) -> None:
     # A sum over many ranks in half precision would lose the small terms.
     is_half = any(weight.requires_grad and weight.element_size() < 4 for weight in weights)
     precision, original = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_half else None), type(unit)
-    fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision)
+    fully_shard(unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=offload)
     # transformers goes by class names, to shift labels and to write `architectures`.
     type(unit).__name__ = original.__name__
 

@@ -1,7 +1,10 @@
 """Tensor parallel and full sharding, alone or together, with every sharded weight a DTensor."""
 
 import math
+import os
+import tempfile
 from functools import cache
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +24,16 @@ def _mesh(world: object, device_type: str, **sizes: int) -> DeviceMesh:
     return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
+def _world() -> object:
+    """The default process group. A process that offloads alone gets one of its own, since FSDP2 needs a mesh."""
+    if not dist.is_initialized():
+        descriptor, path = tempfile.mkstemp()  # The store removes it.
+        os.close(descriptor)
+        store = dist.FileStore(path, 1)  # type: ignore[attr-defined]
+        dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    return dist.group.WORLD
+
+
 def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
     if style.startswith("colwise"):
         return ColwiseParallel(output_layouts=Replicate() if style == "colwise_gather_output" else None)
@@ -30,14 +43,15 @@ def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
 class DTensorModelParallel(TensorParallel):
     def __init__(self, context: ShardingContext) -> None:
         super().__init__(context)
-        self.averages_gradients = context.request.fully_shard and context.groups.data.size > 1
+        self._offloads = context.request.offload == "parameters"
+        self.averages_gradients = context.request.fully_shard and (context.groups.data.size > 1 or self._offloads)
         self._context, self._shard_group_size = context, context.request.shard_group_size
 
     def shard(self, model: nn.Module) -> None:
         backend, groups = self._backend, self._groups
         ranks, shards = groups.data.size, self._shard_group_size
         data_sizes = {"replica": ranks // shards, "data": shards} if shards else {"data": ranks}
-        mesh = _mesh(dist.group.WORLD, backend.device.type, **data_sizes, tensor=groups.tensor.size)
+        mesh = _mesh(_world(), backend.device.type, **data_sizes, tensor=groups.tensor.size)
 
         def shard_layer(path: str, style: str) -> None:
             parallelize_module(model.get_submodule(path), mesh["tensor"], _torch_style(style), src_data_rank=None)
@@ -63,7 +77,9 @@ class DTensorModelParallel(TensorParallel):
 
     @torch.no_grad()
     def gather(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return self._as_saved(name, tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+        if isinstance(tensor, DTensor):  # Offloaded shards meet over the device's links too.
+            tensor = cast(DTensor, tensor.to(self._backend.device)).full_tensor()
+        return self._as_saved(name, tensor)
 
     def scatter(self, name: str, whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
         if not isinstance(parameter, DTensor):

@@ -1,7 +1,7 @@
 """Turns a request into the objects that run it. This is the last place where a hook is called."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from weakref import WeakSet
 
 import torch
@@ -20,12 +20,12 @@ from anychip.layout.kernel_offers import KernelOffers
 from anychip.layout.low_bit_optimizers import require_plain_optimizer
 from anychip.layout.mesh import Mesh, build_mesh
 from anychip.layout.mixed_precision import MixedPrecision
-from anychip.layout.offloaded_state import announce_offload
+from anychip.layout.offloaded_state import settle_offload
 from anychip.layout.placed_model import PlacedModel
 from anychip.layout.placed_optimizer import PlacedOptimizer, already_placed, place_optimizer
 from anychip.layout.placing import place, sharding_record
 from anychip.layout.ranks import find_processes
-from anychip.layout.shard_groups import with_shard_groups
+from anychip.layout.shard_groups import with_full_sharding
 from anychip.layout.together import require_agreement
 from anychip.plan import Plan
 from anychip.portable.torch_collectives import SingleProcess
@@ -87,7 +87,9 @@ class Engine:
         """All ranks call this together."""
         if self.mesh.shards_models:
             require_plain_optimizer(optimizer)
-        return place_optimizer(optimizer, models, self.backend, self.mesh, self.kernels, self.choices, self.plan)
+        # A plugin's kernel is for the device, and offloaded weights are updated on the host.
+        kernels = replace(self.kernels, for_optimizers=()) if self.request.offload == "parameters" else self.kernels
+        return place_optimizer(optimizer, models, self.backend, self.mesh, kernels, self.choices, self.plan)
 
     def placed_optimizer(self, optimizer: torch.optim.Optimizer, model: PlacedModel) -> PlacedOptimizer:
         """The optimizer as it was placed, or newly placed. All ranks call this together."""
@@ -156,9 +158,9 @@ def make_active(engine: Engine) -> None:
 def start_engine(explicit: Choices) -> Engine:
     """Open the backend, join the other ranks, and create the chosen precision and layout."""
     choices, processes, plan = with_environment(explicit), find_processes(), Plan()
-    layout = with_shard_groups(choices, processes)
-    request = to_request(layout)
+    layout = with_full_sharding(choices, processes)
     backend = _open_backend(choices, processes, plan)
+    request = to_request(settle_offload(backend, layout, plan))
     options = discovery.build_plugin_options(request.plugin_options)
     context = Context(backend=backend, request=request, processes=processes, plan=plan, plugin_options=options)
     kernels = KernelOffers.collect(context)
@@ -168,7 +170,6 @@ def start_engine(explicit: Choices) -> Engine:
     plan.record("device", str(backend.device), f"the {backend.name} backend's device for this process")
     if not backend.capabilities.real_results:
         plan.record("results", "none", "this run only compiles, so it saves and reports nothing")
-    announce_offload(backend, choices, plan)
     shared = {name: getattr(request, name) for name in _SHARED_SETTINGS}
     require_agreement(world, {"backend": backend.name, "precision": offer.name, "the kernels": kernels.names, **shared})
     try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 import transformers
 
+from anychip.arguments.launcher import hiding_deepspeed
 from anychip.arguments.renamed import RECORD, REMOVED, superseded_keywords, translate
 from anychip.attributes import replaced
 from anychip.errors import SettingError
@@ -79,7 +80,7 @@ class TrainingArguments(_WithOlderKeywords):
     plugin_options: dict[str, Any] | str | None = _optional("Other plugins' settings, by their names, as JSON.")
     master_weights: Setting = _optional("Update half-precision weights through fp32 copies: auto, true or false.")
     shard_group_size: int | None = _optional("Shard fully within groups of this many ranks, and replicate across them.")
-    offload: Setting = _optional("optimizer keeps the optimizer's state in host memory. Default: false.")
+    offload: Setting = _optional("Keep in host memory: optimizer for its state, or parameters for the weights too.")
     async_save: bool | None = _optional("Write checkpoints in the background, from a copy in host memory.", bool)
 
     _has_runtime_keywords = True
@@ -98,7 +99,7 @@ class TrainingArguments(_WithOlderKeywords):
         hidden.update(deepspeed=None, fsdp=None, tf32=None)
         if "half_precision_backend" not in REMOVED:
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
-        with self._without_device(), replaced(self, **hidden):
+        with self._without_device(), replaced(self, **hidden), hiding_deepspeed():
             super().__post_init__()  # type: ignore[no-untyped-call]
         if self._joins_ranks_at_once and find_processes().size > 1 and not torch.distributed.is_initialized():
             self._start_runtime()
