@@ -177,7 +177,9 @@ def offloaded_parameters_stay_on_the_host(backend, weights, precision):
         steps = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
         layout = {"offload": offload} if offload else {"fully_shard": True}
         args = extended(precision=precision, speedups=False, **layout, **ADAMW, **steps, **saving)
-        trainer = build(language_model().to(TYPES[weights]), args, ROWS, callbacks=[Where])
+        loading = {"dtype": TYPES[weights], "use_kernels": False}  # The Hub's kernels do not know the stand-in.
+        model = anychip.load_model(transformers.AutoModelForCausalLM, f"{folder}-base", **loading)
+        trainer = build(model, args, ROWS, callbacks=[Where])
         places.clear(), state.product_types.clear()
         trainer.train(resume)
         assert places == ({"cpu"} if offload else {UNKNOWN})
@@ -187,9 +189,17 @@ def offloaded_parameters_stay_on_the_host(backend, weights, precision):
         return flat(transformers.LlamaForCausalLM.from_pretrained(folder)), trainer.evaluate(ROWS[:5])["eval_loss"]
 
     folder, places = f"{backend}-parameters-{weights}-{precision}", set()
+    language_model().save_pretrained(f"{folder}-base")
+    anychip.Runtime().collectives.barrier()
     offloaded = run("parameters")
     torch.testing.assert_close(offloaded, run(None), rtol=0, atol=1e-5)
     torch.testing.assert_close(offloaded, run("parameters", f"{folder}-parameters/checkpoint-1"), rtol=0, atol=0)
+
+
+def a_sharded_model_cannot_be_offloaded_later(backend):
+    model = anychip.Runtime(fully_shard=True).prepare(language_model())
+    with pytest.raises(anychip.AnychipError, match="already sharded in another layout"):
+        anychip.Runtime(offload="parameters").prepare(model)
 
 
 def offloading_parameters_is_refused(backend, message, **layout):
@@ -294,6 +304,7 @@ def on_two_ranks():
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "fp32", "tensor_parallel_size": 2}
     yield "cuda", training_and_evaluation, {"precision": "bf16", "fully_shard": True}
     yield UNKNOWN, offloaded_parameters_stay_on_the_host, {"weights": "fp16", "precision": "fp16"}
+    yield "cuda", a_sharded_model_cannot_be_offloaded_later, {}
     yield "cuda", offloading_parameters_is_refused, {"message": "drop tensor_parallel_size", "tensor_parallel_size": 2}
     yield "neuron", training_and_evaluation, {"precision": "fp32", **ddp}
 

@@ -16,6 +16,7 @@ class Mesh(Groups):
     processes: Processes
     fully_shard: bool
     shard_group_size: int | None
+    offloads_parameters: bool
     #: `None` where models, or optimizers, are not sharded.
     new_model_parallel: Callable[[], ModelParallel] | None
     new_zero_1: Callable[[], Zero1] | None
@@ -41,13 +42,15 @@ def build_mesh(context: Context, world: Collectives, choices: Choices) -> Mesh:
     if choice := choices.get("tensor_parallel_size"):
         context.plan.record("tensor_parallel_size", choice.value, f"chosen by {choice.source}")
     record("zero_1", "fully_shard covers it" if request.fully_shard else f"optimizer state is in {ranks} shards")
-    shards_models = (request.fully_shard and ranks > 1) or groups.tensor.size > 1 or request.offload == "parameters"
+    offloads = request.offload == "parameters"
+    shards_models = (request.fully_shard and ranks > 1) or groups.tensor.size > 1 or offloads
     shards_state = request.zero_1 and ranks > 1 and not request.fully_shard
     return Mesh(
         **vars(groups),
         processes=context.processes,
         fully_shard=request.fully_shard,
         shard_group_size=request.shard_group_size,
+        offloads_parameters=offloads,
         new_model_parallel=partial(discovery.choose_model_parallel(sharding).create, sharding)
         if shards_models
         else None,

@@ -101,7 +101,8 @@ class DTensorModelParallel(TensorParallel):
             if (dim := getattr(placement, "dim", None)) is not None:
                 own = _own_chunk(own, dim, mesh.size(axis), mesh.get_local_rank(axis))
         own = own.detach().to(self._backend.device, copy=True, memory_format=torch.contiguous_format)
-        return DTensor.from_local(own, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+        shard = DTensor.from_local(own, mesh, placements, shape=parameter.shape, stride=parameter.stride())
+        return shard.cpu() if self._offloads else shard  # `from_local` would move a host tensor to the device.
 
     def finish_gradients(self, model: nn.Module) -> None:
         if self.averages_gradients:
