@@ -65,13 +65,15 @@ def a_model_that_could_not_be_saved_is_not_sharded():
         embedding(adapt, fully_shard=True).train()
 
 
-def quantised(trained_biases="none", **settings):
+def quantised(family="llama", trained_biases="none", **settings):
     """A LoRA model on quantised weights, with biases."""
     with extended().main_process_first():
         if not Path("base").exists():
-            CAUSAL.model("llama", hidden_size=64, intermediate_size=64, attention_bias=True).save_pretrained("base")
+            CAUSAL.model(family, hidden_size=64, intermediate_size=64, attention_bias=True).save_pretrained("base")
     config = transformers.BitsAndBytesConfig(**settings)
-    base = transformers.AutoModelForCausalLM.from_pretrained("base", quantization_config=config, device_map="cpu")
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        "base", quantization_config=config, device_map="cpu", dtype=torch.float32
+    )
     torch.manual_seed(0)
     adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, bias=trained_biases)
     return peft.get_peft_model(base, adapters)
@@ -119,6 +121,12 @@ def qlora_under_full_sharding_and_mixed_precision():
 def quantisation_that_full_sharding_refuses(quantisation, message):
     with pytest.raises(AnychipError, match=message):
         build(quantised(**quantisation), extended(**FULL), CAUSAL.rows(8)).train()
+
+
+@case("ecosystem")
+def quantisation_that_tensor_parallel_refuses():
+    with pytest.raises(AnychipError, match="cannot shard the quantised layer.*fully_shard=True"):
+        build(quantised("bert", **NF4), extended(**TENSOR), CAUSAL.rows(8)).train()
 
 
 @case("ecosystem", bnb=("adamw_bnb_8bit", FULL), paged=("paged_adamw_32bit", TENSOR), ao=("adamw_torch_8bit", FULL))

@@ -18,7 +18,7 @@ _BUFFERS = ("all_gather_outputs", "_unsharded_param")
 
 
 def autocast_matrices(model: nn.Module) -> set[str]:
-    """Name the weights that autocast rounds whenever they are used, so that gathering them rounded changes nothing."""
+    """Name the matrices that autocast would round anyway, and those of experts, which are most of their model."""
     kept = {
         name
         for module in model.modules()

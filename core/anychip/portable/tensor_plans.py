@@ -172,6 +172,11 @@ def _check_sizes(model: nn.Module, styles: Mapping[str, str], size: int) -> None
         if style.startswith("colwise") and style in _PARTNERS:
             counts.update(_head_counts(parent))
         inputs, outputs = features(model.get_submodule(name)) or (0, 0)
+        if not inputs and getattr(model, "is_quantized", False):
+            raise SettingError(
+                f"Tensor parallel cannot shard the quantised layer {name!r}. Use fully_shard=True with 4-bit weights, "
+                "or load the model unquantised."
+            )
         if style.startswith("rowwise"):
             counts[f"inputs of {name}"] = inputs
         elif style != "colwise_gather_output":
