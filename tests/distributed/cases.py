@@ -7,6 +7,7 @@ _MODULES = (
     "as_stock",
     "communication",
     "layouts",
+    "full_sharding",
     "loading",
     "loops",
     "kernels",

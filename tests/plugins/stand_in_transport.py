@@ -55,6 +55,12 @@ class Transport(dist.ProcessGroup):
     def reduce_scatter(self, outputs, tensors, opts):
         return _finished(self._gloo.reduce_scatter(_inner(outputs), [_inner(each) for each in tensors], opts), outputs)
 
+    def all_gather_single(self, output, tensor, opts):
+        return _finished(self._gloo._allgather_base(*_inner([output, tensor]), opts), [output])
+
+    def reduce_scatter_single(self, output, tensor, opts):
+        return _finished(self._gloo._reduce_scatter_base(*_inner([output, tensor]), opts), [output])
+
     def all_gather_single_coalesced(self, outputs, tensors, opts):
         (output,), (tensor,) = _inner(outputs), _inner(tensors)
         return _finished(self._gloo._allgather_base(output, tensor, opts), outputs)
