@@ -73,4 +73,8 @@ class GatheredWeights:
         """
         for weight in self._weights:
             if weight.sharded_param.requires_grad and weight.unsharded_accumulated_grad is None:
-                weight.unsharded_accumulated_grad = torch.zeros_like(weight.unsharded_param, dtype=weight.orig_dtype)
+                gathered = weight.unsharded_param
+                if gathered.dtype != weight.orig_dtype:
+                    weight.unsharded_accumulated_grad = torch.zeros_like(gathered, dtype=weight.orig_dtype)
+                elif gathered.grad is None:  # Autograd adds to this in place, so no second gradient is held.
+                    gathered.grad = torch.zeros_like(gathered)
