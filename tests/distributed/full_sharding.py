@@ -1,5 +1,7 @@
 """Full sharding under mixed precision and `torch_compile`."""
 
+import gc
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -68,6 +70,43 @@ def full_sharding_gathers_in_the_runs_precision_and_keeps_no_copies(family):
     held = {tuple(each.shape) for each in saved if each.numel() >= 16 * 16 and each.untyped_storage().nbytes()}
     assert held <= {(16, 48)}, "only the head is cast"
     runtime.backward(loss)
+
+
+@case(2)
+def a_fully_sharded_model_is_freed_with_its_trainer():
+    trainer = build(CAUSAL.model("llama"), extended(**FULL), CAUSAL.rows(8))
+    trainer.train()
+    block = weakref.ref(trainer.model.model.layers[0])
+    del trainer
+    gc.collect()
+    assert block() is None
+
+
+@case(2)
+def full_sharding_lets_a_block_turn_autocast_off():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.router = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+
+        def forward(self, hidden):
+            hidden = self.wide(hidden)
+            with torch.autocast("cpu", enabled=False):
+                return self.router(hidden.float())
+
+    def trained(layout):
+        torch.manual_seed(0)
+        runtime, model = Runtime(precision="bf16", **layout), torch.nn.Sequential(Block(), Block())
+        model = runtime.prepare(model.bfloat16().float())  # So that gathering in bf16 rounds nothing.
+        with runtime.autocast():
+            output = model(torch.ones(2, 4))
+        runtime.backward(output.sum())
+        runtime.step(torch.optim.SGD(model.parameters(), 0.1))
+        return output.detach(), list(full_weights(model).values())
+
+    (output, weights), expected = trained(FULL), trained({})
+    torch.testing.assert_close(output, expected[0])
+    torch.testing.assert_close(weights, expected[1], rtol=0, atol=2e-3)
 
 
 @case(2)

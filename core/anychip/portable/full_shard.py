@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from anychip.contracts import ShardingContext
 from anychip.errors import SettingError
 from anychip.portable.blocks import untied_blocks
-from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices
+from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices, widen_outside_autocast
 from anychip.portable.quantised import keeping_quantisation
 
 
@@ -49,6 +49,8 @@ class FullShard:
             self._gathered[unit] = GatheredWeights(unit, {model.get_parameter(n) for n in matrices.intersection(names)})
             unit.register_forward_pre_hook(partial(self._note_call, model, number, names))
             unit.register_forward_hook(self._after_forward)
+        for name in matrices.difference(units[model]):
+            widen_outside_autocast(model.get_submodule(name.rpartition(".")[0]))
         # Prepended, to come before FSDP2 gathers.
         for block in self.blocks:
             block.register_forward_pre_hook(self._follow_autocast, prepend=True)
@@ -78,10 +80,7 @@ class FullShard:
             if (weight := model.get_parameter(name)).requires_grad and weight not in self._hooked:
                 self._hooked.add(weight)
                 # Not `register_hook`, which torch 2.9 loses if a recomputed autograd function saves the weight.
-                weight.register_post_accumulate_grad_hook(partial(self._note_use, name))
-
-    def _note_use(self, name: str, weight: torch.Tensor) -> None:
-        self._used.add(name)
+                weight.register_post_accumulate_grad_hook(partial(_note_use, self._used, name))
 
     def _after_forward(self, unit: nn.Module, inputs: object, output: object) -> None:
         _before_backward(output, self._gathered[unit].start_gradients)
@@ -93,7 +92,8 @@ class FullShard:
         digest = xxhash.xxh32_intdigest(repr(self._calls).encode())
         own = torch.tensor([digest, -digest, *(name in self._used for name in weights)], device="cpu")
         greatest, negated_least, *used = self._group.all_reduce(own, "max").tolist()
-        self._calls, self._used = [], set()
+        self._calls.clear()
+        self._used.clear()
         if greatest != -negated_least:
             raise SettingError(
                 "The ranks ran different blocks of the model, as layer drop or a head for each task does, and "
@@ -102,6 +102,11 @@ class FullShard:
         for weight, is_used in zip(weights.values(), used, strict=True):
             if not is_used:
                 weight.grad = None
+
+
+def _note_use(used: set[str], name: str, weight: torch.Tensor) -> None:
+    """It must not lead to the model, since the garbage collector cannot see a cycle through such a hook."""
+    used.add(name)
 
 
 def _before_backward(output: object, action: Callable[[], None]) -> None:

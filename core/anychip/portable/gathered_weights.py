@@ -5,11 +5,13 @@ weight, while autocast leaves norms and embeddings alone and packed weights must
 """
 
 from collections.abc import Collection
+from types import MethodType
 from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.nn import functional
 
 _MULTIPLYING = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _CAST_BY_AUTOCAST = (torch.float32, torch.bfloat16, torch.float16)
@@ -39,6 +41,18 @@ def _is_multiplied(layer: nn.Module, weight: nn.Parameter) -> bool:
     is_linear = isinstance(layer, _MULTIPLYING) or type(layer).__name__ == "Conv1D"  # GPT-2's transposed Linear.
     is_stack_of_experts = weight.ndim == 3 and "Experts" in type(layer).__name__
     return is_stack_of_experts or (is_linear and weight.ndim > 1)
+
+
+def widen_outside_autocast(layer: nn.Module) -> None:
+    """Let a model turn autocast off around a linear layer, as a router may, whatever type it was gathered in."""
+    # Not hooks, for which torch.compile would make another graph in each block.
+    if type(layer).forward is nn.Linear.forward:
+        vars(layer).setdefault("forward", MethodType(_widening_forward, layer))
+
+
+def _widening_forward(layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    is_usual = input.dtype == layer.weight.dtype or torch.is_autocast_enabled(input.device.type)
+    return functional.linear(input, layer.weight if is_usual else layer.weight.to(input.dtype), layer.bias)
 
 
 class GatheredWeights:
