@@ -87,13 +87,14 @@ AS_PEFT_ADVISES = {"bnb_4bit_quant_storage": torch.bfloat16, "bnb_4bit_use_doubl
 def qlora_under_full_sharding(quantisation, settings):
     def run(folder, resume=None):
         each_step = {"save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps", "eval_steps": 1}
-        args = extended(**FULL, **settings, **each_step, output_dir=folder)
+        args = extended(**FULL, **settings, **each_step, output_dir=folder, verify=resume is None)
         trainer = build(quantised(**quantisation), args, rows, eval_dataset=rows[:5])
         trainer.train(resume)
         return trainer, load_file(f"{folder}/checkpoint-2/adapter_model.safetensors")
 
     rows, expected = CAUSAL.rows(16), quantised(**quantisation)
     trainer, adapter = run("whole")
+    assert trainer.plan["verification"].value == "passed"
     assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 8), abs=1e-4)
     assert logged(trainer, "eval_loss")[-1] == pytest.approx(oracle.evaluate(expected, rows[:5]), rel=5e-3)
     oracle.assert_same_weights(adapter, peft.get_peft_model_state_dict(expected), 1e-4)

@@ -9,9 +9,9 @@ from anychip.batching.tensors import map_tensors, tensors_in, to_host
 from anychip.checkpoints.files import OPTIMIZER, Contents
 from anychip.errors import CheckpointError
 from anychip.layout.master_weights import MASTER
-from anychip.layout.offloaded_state import is_per_element
 from anychip.layout.optimizer_kinds import optimized_weights
 from anychip.layout.placed_optimizer import PlacedOptimizer, scatter_state
+from anychip.portable.per_element import is_per_element
 
 # These describe how a step is computed here, not the training.
 _LOCAL_KEYS = ("params", "param_names", "fused", "foreach", "capturable")

@@ -14,6 +14,7 @@ from anychip.errors import SettingError
 from anychip.layout.kernel_step import LocalShard
 from anychip.layout.optimizer_kinds import optimized_weights, why_not_in_buckets
 from anychip.plan import Plan
+from anychip.portable.per_element import is_per_element
 
 #: Of weights. AdamW's state for them is twice that, or six times with master weights.
 _BUCKET_BYTES = 2**28
@@ -21,11 +22,6 @@ _EFFECTS = {
     "optimizer": "the state visits the device for each update",
     "parameters": "each block visits the device for its computation, and the host updates the weights",
 }
-
-
-def is_per_element(value: object) -> bool:
-    """Whether a part of an optimizer's state is sized like its weight, as a count of steps is not."""
-    return isinstance(value, torch.Tensor) and value.ndim > 0
 
 
 @dataclass(eq=False)

@@ -25,6 +25,7 @@ from anychip.layout.rounding_watch import RoundingWatch, compensates_for_roundin
 from anychip.layout.spoilt_weights import SpoiltWeights
 from anychip.layout.together import require_agreement
 from anychip.plan import Plan
+from anychip.portable.per_element import is_per_element
 from anychip.portable.step_hooks import hooks_outside
 
 _PLACED = "_anychip_placed"
@@ -247,6 +248,6 @@ def scatter_state(
 ) -> dict[str, object]:
     """Shard a parameter's optimizer state as the parameter is sharded."""
     return {
-        key: sharding.scatter(name, value, parameter) if isinstance(value, torch.Tensor) and value.ndim else value
+        key: sharding.scatter(name, value, parameter) if is_per_element(value) else value
         for key, value in state.items()
     }

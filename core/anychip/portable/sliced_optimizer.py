@@ -1,13 +1,14 @@
 """ZeRO-1 in even slices: reduce-scatter the gradients, update this rank's slice of each parameter, all-gather."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch import optim
 
 from anychip.contracts import ShardingContext
 from anychip.portable.even_slices import average_slices, from_slices, gather_slices, own_slice
+from anychip.portable.per_element import is_per_element
 from anychip.portable.stand_ins import updating_instead
 from anychip.portable.zero_1 import PartitionedOptimizer
 
@@ -98,20 +99,16 @@ class SlicedOptimizer(PartitionedOptimizer):
         }
 
     def _is_unsliced(self, value: object, parameter: torch.Tensor) -> bool:
-        return _is_per_element(value) and self._local(value).shape == self._local(parameter).shape
+        return is_per_element(value) and self._local(value).shape == self._local(parameter).shape
 
     def gather_state(self, parameter: torch.Tensor, state: Mapping[str, Any], keep: bool) -> dict[str, Any]:
         if not self.reduces(parameter):
             return dict(state)
         gathered = self.scatter_state(parameter, state)
         for key, own in gathered.items():
-            if _is_per_element(own):
+            if is_per_element(own):
                 full = from_slices(own.to(parameter.device), self._local(parameter), self._collectives)
                 if keep:  # On the host, so that the device holds one full tensor at a time.
                     gathered[key] = torch.empty_like(parameter, dtype=own.dtype, device="cpu")
                     self._local(gathered[key]).copy_(full)
         return gathered if keep else {}
-
-
-def _is_per_element(value: object) -> TypeGuard[torch.Tensor]:
-    return isinstance(value, torch.Tensor) and value.ndim > 0
