@@ -5,9 +5,13 @@ import torch
 import transformers
 
 import anychip
-from anychip.checkpoints.pretrained import from_pretrained_deferred
+from anychip.checkpoints.pretrained import load_deferred
 from anychip.layout.deferred import is_unread
 from support.tasks import CAUSAL, CLASSIFY, MASKED, TRANSLATE
+
+
+def from_pretrained_deferred(model_class, folder, **keywords):
+    return load_deferred(model_class.from_pretrained, folder, **keywords)
 
 
 def assert_same_model(found, expected):

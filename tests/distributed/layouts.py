@@ -163,16 +163,17 @@ def lora(family, targets, layout):
         oracle.assert_same_weights(reloaded, expected)
 
 
-@case(2)
-def saving_an_adapter_gathers_no_frozen_layer():
+@case(2, plain=(0, "none"), resized=(2, "none"), biases=(0, "all"))
+def saving_an_adapter_gathers_only_what_is_saved(new_tokens, bias):
     def adapted():
         torch.manual_seed(0)
         model = transformers.LlamaForCausalLM.from_pretrained("base")
-        model.resize_token_embeddings(model.config.vocab_size + 2)
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+        model.resize_token_embeddings(model.config.vocab_size + new_tokens)
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False, bias=bias)
+        return peft.get_peft_model(model, config)
 
     if RANK == 0:
-        CAUSAL.model("llama").save_pretrained("base")
+        CAUSAL.model("llama", attention_bias=True).save_pretrained("base")
         adapted().save_pretrained("expected")
     Runtime().collectives.barrier()
     trainer = build(adapted(), extended(**FULL))
@@ -182,9 +183,9 @@ def saving_an_adapter_gathers_no_frozen_layer():
     ) as spy:
         trainer.save_model("adapter")
     names = [call.args[1] for call in spy.call_args_list]
-    assert [name for name in names if "_proj" in name] == [name for name in names if "lora_" in name] != []
     written, expected = (load_file(f"{folder}/adapter_model.safetensors") for folder in ("adapter", "expected"))
-    assert any("embed_tokens" in name for name in expected)
+    assert {name.replace(".default", "") for name in names} == expected.keys()
+    assert any("embed_tokens" in name for name in expected) == bool(new_tokens)
     torch.testing.assert_close(written, expected, rtol=0, atol=0)
 
 

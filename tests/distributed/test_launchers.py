@@ -96,3 +96,29 @@ def test_torch_xla_launch_with_devices_as_threads_is_refused():
     require_torch_xla()
     code = "import anychip, torch_xla\ndef start(_): anychip.Runtime()\ntorch_xla.launch(start, start_method='fork')"
     assert "2 devices as threads" in python("-c", code, check=False, **ON_XLA, CPU_NUM_DEVICES="2").stderr
+
+
+LOADS_ITS_MODEL = """
+import transformers
+from anychip.layout.deferred import is_unread
+from support import tasks, trainers
+
+args = trainers.extended(save_strategy="steps", save_steps=1, ddp_timeout=120)
+model = transformers.AutoModelForSequenceClassification.from_pretrained("base")
+assert all(map(is_unread, model.parameters()))
+trainer = trainers.build(model, args, tasks.CLASSIFY.rows(24))
+trainer.train()
+with open(f"rank-{args.process_index}", "w") as report:
+    report.write(f"{trainer.runtime.device.type} {trainer.runtime.groups.data.size}")
+"""
+
+
+@pytest.mark.slow
+def test_accelerates_cpu_ram_efficient_loading():
+    Path("job.py").write_text(LOADS_ITS_MODEL)
+    CLASSIFY.model("bert", num_hidden_layers=1).save_pretrained("base")
+    fsdp = ["--use_fsdp", "--fsdp_cpu_ram_efficient_loading", "true", "--fsdp_sync_module_states", "true"]
+    ranks = ["--num_processes", "2", "--main_process_port", str(free_port())]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *ranks, *fsdp, "job.py"]
+    subprocess.run(command, env=os.environ | ON_THE_CPU | {"PYTHONPATH": str(ROOT / "tests")}, timeout=240, check=True)
+    assert_one_run()

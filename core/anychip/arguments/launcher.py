@@ -33,6 +33,11 @@ def hiding_deepspeed() -> Iterator[None]:
         os.environ.update(hidden)
 
 
+def wants_ram_efficient_loading() -> bool:
+    """Whether FSDP's `cpu_ram_efficient_loading` is on."""
+    return all(SWITCH.read(os.environ.get(name)) for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"))
+
+
 def launcher_choices() -> Choices:
     environment = launch_environment()
     choices = Choices()

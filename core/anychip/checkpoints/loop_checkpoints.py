@@ -65,7 +65,7 @@ class LoopCheckpoints:
 
         def write_model(staging: Path, queue: WriteQueue) -> None:
             parts = weight_parts(placed, in_background=in_background)
-            weights = {} if parts else placed.full_state_dict(writer.commits, unsaved_base_weights(placed.model))
+            weights = {} if parts else placed.full_state_dict(writer.commits, unsaved_base_weights(placed))
             with failing_together(self._mesh.world):
                 if writer.commits:
                     save_weights(placed.model, weights, staging)

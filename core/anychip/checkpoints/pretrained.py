@@ -3,8 +3,9 @@
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -34,14 +35,32 @@ def load_model(model_class: Any, name: str | os.PathLike[str], *args: Any, **key
             f"load_model was given {model_class!r} as the model's class. Give the class and then the name, as in "
             "load_model(AutoModelForCausalLM, 'distilbert/distilgpt2')."
         )
+    return _load(model_class.from_pretrained, name, *args, **keywords)
+
+
+@cache
+def make_from_pretrained_read_shards() -> None:
+    """From now on, every `from_pretrained` of transformers' models does as `load_model` does."""
+    from transformers import PreTrainedModel
+
+    stock = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    @wraps(stock)
+    def from_pretrained(model_class: type, *args: Any, **keywords: Any) -> Any:
+        return _load(partial(stock, model_class), *args, **keywords)
+
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)  # type: ignore[assignment, method-assign]
+
+
+def _load(from_pretrained: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     if find_processes().size == 1 or any(keywords.get(keyword) for keyword in _READ_AT_ONCE):
-        return model_class.from_pretrained(name, *args, **keywords)
-    return from_pretrained_deferred(model_class, name, *args, **keywords)
+        return from_pretrained(*args, **keywords)
+    return load_deferred(from_pretrained, *args, **keywords)
 
 
-def from_pretrained_deferred(model_class: Any, name: str | os.PathLike[str], *args: Any, **keywords: Any) -> Any:
+def load_deferred(from_pretrained: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     with _deferring():
-        loaded = model_class.from_pretrained(name, *args, **keywords)
+        loaded = from_pretrained(*args, **keywords)
     model: nn.Module = loaded[0] if isinstance(loaded, tuple) else loaded
     for buffer in model.buffers():
         materialise(buffer)

@@ -1,8 +1,9 @@
 """Writes and reads a model's weights, as an ordinary model folder or as PEFT's adapters."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -12,11 +13,14 @@ from torch import nn
 from anychip.attributes import replaced
 from anychip.checkpoints.files import load
 from anychip.checkpoints.manifest import BESIDE_ADAPTER, damaged
-from anychip.checkpoints.pretrained import from_pretrained_deferred
+from anychip.checkpoints.pretrained import load_deferred
 from anychip.checkpoints.weight_parts import WEIGHTS
 from anychip.errors import CheckpointError
-from anychip.layout.deferred import is_unread, unread_copy
+from anychip.layout.deferred import is_unread, on_meta, unread_copy
 from anychip.layout.placed_model import PlacedModel, StateDict
+from anychip.layout.placing import sharding_record
+from anychip.layout.together import failing_together
+from anychip.portable.torch_collectives import SingleProcess
 
 
 @contextmanager
@@ -42,18 +46,30 @@ def untied(state: StateDict) -> StateDict:
     return {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()}
 
 
-def unsaved_base_weights(model: nn.Module) -> set[str]:
-    """The frozen matrices that saving a LoRA model does not read. PEFT may save biases and resized embeddings."""
-    configs = getattr(model, "peft_config", {})
+def unsaved_base_weights(placed: PlacedModel) -> set[str]:
+    """The frozen weights that saving a LoRA model does not read. If the model is sharded, all ranks call this."""
+    model, configs = placed.model, getattr(placed.model, "peft_config", {})
     saves_adapters = hasattr(type(model), "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
     if not (saves_adapters and configs and all(config.peft_type == "LORA" for config in configs.values())):
         return set()
-    read = {weight for weight in model.parameters() if weight.requires_grad or weight.ndim < 2}
-    for getter in ("get_input_embeddings", "get_output_embeddings"):
-        with suppress(AttributeError, NotImplementedError):  # The model may have none.
-            read.update(getattr(model, getter)().parameters())
-    named = model.named_parameters(remove_duplicate=False)
-    return {name for name, weight in named if weight not in read and configs.keys().isdisjoint(name.split("."))}
+    # PEFT may look the base model up on the Hub, and the ranks must agree on what to gather.
+    group = placed.mesh.world if sharding_record(model) else SingleProcess()
+    with failing_together(group):
+        saved = _saved_by_peft(model, configs) if group.rank == 0 else set()
+    saved = group.broadcast_object(saved)
+    frozen = {name for name, weight in model.named_parameters(remove_duplicate=False) if not weight.requires_grad}
+    return {name for name in frozen - saved if configs.keys().isdisjoint(name.split("."))}
+
+
+def _saved_by_peft(model: nn.Module, adapters: Iterable[str]) -> set[str]:
+    """Ask PEFT, on tensors without data, which of the state it saves, as it may biases and resized embeddings."""
+    from peft import get_peft_model_state_dict
+
+    empty = {name: on_meta(value) for name, value in model.state_dict().items() if isinstance(value, torch.Tensor)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real save repeats them.
+        saved = {id(each) for name in adapters for each in get_peft_model_state_dict(model, empty, name).values()}
+    return {name for name, value in empty.items() if id(value) in saved}
 
 
 def trained_beside_adapters(placed: PlacedModel, keep: bool) -> StateDict:
@@ -137,10 +153,10 @@ def _missing(model: nn.Module, state: StateDict) -> list[str]:
 
 
 def _through_from_pretrained(model: nn.Module, folder: Path) -> StateDict | None:
-    if not hasattr(type(model), "from_pretrained"):
+    if (from_pretrained := getattr(type(model), "from_pretrained", None)) is None:
         return None
     try:
-        loaded, report = from_pretrained_deferred(type(model), folder, dtype="auto", output_loading_info=True)
+        loaded, report = load_deferred(from_pretrained, folder, dtype="auto", output_loading_info=True)
     except (RuntimeError, ValueError, TypeError):
         return None
     state = {name: value for name, value in loaded.state_dict().items() if name not in report["missing_keys"]}

@@ -64,7 +64,7 @@ def _full_state(trainer: BaseTrainer, placed: PlacedModel) -> StateDict | None:
     are_wrapped = any(type(weight.data) is not torch.Tensor for weight in model.parameters())
     if sharding_record(model) is None and not (writes and (are_wrapped or placed.backend.capabilities.lazy)):
         return None
-    unread = () if overrides(trainer, "_save") else unsaved_base_weights(model)
+    unread = () if overrides(trainer, "_save") else unsaved_base_weights(placed)
     return placed.full_state_dict(keep=writes, without=unread)
 
 

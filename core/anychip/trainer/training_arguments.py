@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 import transformers
 
-from anychip.arguments.launcher import hiding_deepspeed
+from anychip.arguments.launcher import hiding_deepspeed, wants_ram_efficient_loading
 from anychip.arguments.renamed import RECORD, REMOVED, superseded_keywords, translate
 from anychip.attributes import replaced
+from anychip.checkpoints.pretrained import make_from_pretrained_read_shards
 from anychip.errors import SettingError
 from anychip.layout.ranks import find_processes
 from anychip.plan import Plan
@@ -101,6 +102,8 @@ class TrainingArguments(_WithOlderKeywords):
             hidden.update(half_precision_backend="auto", fp16_backend="auto")
         with self._without_device(), replaced(self, **hidden), hiding_deepspeed():
             super().__post_init__()  # type: ignore[no-untyped-call]
+        if wants_ram_efficient_loading():
+            make_from_pretrained_read_shards()
         if self._joins_ranks_at_once and find_processes().size > 1 and not torch.distributed.is_initialized():
             self._start_runtime()
 
