@@ -61,7 +61,8 @@ def a_loaded_model_trains_as_the_oracle(family, layout):
         model = load_model(CAUSAL_LM, "base", dtype=torch.float32)
         assert not counts
         trains_as(model, CAUSAL_LM.from_pretrained("base", dtype=torch.float32), layout)
-    if layout != TENSOR:  # GPT-2's layers are rearranged, from views of the full weights.
+    # Unsharded weights are also read to compare the ranks', and GPT-2's are rearranged from views of the full ones.
+    if layout not in ({}, TENSOR):
         assert sum(counts) == local_size(model.parameters())
 
 
@@ -102,6 +103,16 @@ def ranks_that_load_different_weights_start_from_rank_0s(layout):
     for rank in range(SIZE):
         store(CAUSAL.model("gpt2", seed=rank), f"base-{rank}")
     trains_as(load_model(CAUSAL_LM, f"base-{RANK}"), CAUSAL.model("gpt2"), layout)
+
+
+@case(2)
+def replicas_are_equal_though_one_token_differs_between_their_files():
+    for rank in range(SIZE):
+        model = CAUSAL.model("llama")
+        model.get_input_embeddings().weight.data[20] += rank
+        store(model, f"base-{rank}")
+    Runtime().prepare(model := load_model(CAUSAL_LM, f"base-{RANK}"))
+    oracle.assert_same_weights(model, CAUSAL.model("llama"), 0)
 
 
 @case(2, data=({},), full=(FULL,), tensor=(TENSOR,))
@@ -193,7 +204,8 @@ def other_plugins_shard_a_loaded_model(offer):
     with counting_reads() as counts:
         model = load_model(CAUSAL_LM, "base")
         trains_as(model, CAUSAL.model("llama"), {**TENSOR, "backend": name})
-    assert sum(counts) == local_size(model.parameters())
+    # A model that is read in full is also read to compare the ranks'.
+    assert sum(counts) == local_size(model.parameters()) * (2 if name == "loading-unaware" else 1)
 
 
 @case(2)

@@ -89,6 +89,19 @@ def test_writing_to_a_slice_changes_the_weight(write):
     assert module.weight is weight and type(weight) is nn.Parameter and weight.requires_grad
 
 
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_an_autograd_function_may_be_the_first_to_read_a_weight(is_trained):
+    class FusedHead(torch.autograd.Function):
+        @staticmethod
+        def forward(context, hidden, weight):
+            return hidden @ weight.t()
+
+    module, value = layer()
+    with torch.set_grad_enabled(not is_trained):
+        output = FusedHead.apply(torch.ones(1, 2, requires_grad=True), module.weight.requires_grad_(is_trained))
+    assert torch.equal(output[0], value.sum(1)) and torch.equal(module.weight, value)
+
+
 def test_loading_a_state_dict_leaves_it_unread():
     (source, value), module = layer(), nn.Linear(2, 3, bias=False)
     module.load_state_dict(source.state_dict())

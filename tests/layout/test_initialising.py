@@ -10,6 +10,8 @@ from anychip import AnychipWarning, Runtime, SettingError
 from support.tasks import CAUSAL, CLASSIFY, MASKED, TRANSLATE
 from support.trainers import build, extended, logged
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*meta")
+
 
 def empty(task, family, **changes):
     with init_empty_weights():
@@ -44,6 +46,13 @@ def test_the_seed_alone_decides_and_blocks_differ():
     assert not torch.equal(first, second) and not torch.equal(first, weights(2, draws=0)[0])
 
 
+def test_a_load_that_had_no_effect_is_not_silent():
+    model = empty(CAUSAL, "llama")
+    model.load_state_dict(CAUSAL.model("llama").state_dict())
+    with pytest.warns(AnychipWarning, match="whatever was loaded into them.*is lost"):
+        Runtime().prepare(model)
+
+
 def test_a_trainer_trains_it():
     trainer = build(empty(CLASSIFY, "bert"), extended(num_train_epochs=8), CLASSIFY.rows(4))
     trainer.train()
@@ -61,7 +70,7 @@ def test_plain_modules_and_their_buffers_are_reset():
 def test_loaded_weights_beside_empty_ones_are_kept():
     model, expected = CLASSIFY.model("bert"), CLASSIFY.model("bert")
     model.classifier.to("meta")
-    with pytest.warns(AnychipWarning, match="'classifier.weight'. They start at random"):
+    with pytest.warns(AnychipWarning, match="2 of the model's .*'classifier.weight'. They start at random"):
         Runtime().prepare(model)
     torch.testing.assert_close(model.bert.state_dict(), expected.bert.state_dict(), rtol=0, atol=0)
     assert model.classifier.weight.std() > 0

@@ -62,12 +62,14 @@ class DeferredTensor(torch.Tensor):
             with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        for each in tensors:
+            if isinstance(each, DeferredTensor) and isinstance(each, nn.Parameter):
+                each._source.is_weight = True  # So that what is detached from it knows too.
         if all(map(is_unread, tensors)) and (result := _put_off(name, func, args, kwargs)) is not None:
             return result
         if name == "copy_" and len(args) > 1 and is_unread(args[1]):  # So that loading a state dict keeps none of it.
             return func(args[0], materialise(unread_copy(args[1])), *args[2:], **kwargs)
-        for tensor in tensors:
-            materialise(tensor)
+        args, kwargs = tree_map_only(DeferredTensor, _for_use, (args, kwargs))
         return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -101,14 +103,23 @@ def unread_copy(tensor: Any) -> torch.Tensor:
 def materialise(tensor: torch.Tensor) -> torch.Tensor:
     """Read a deferred tensor, which stays the same object. Returns `tensor`, which may be of any kind."""
     if isinstance(tensor, DeferredTensor):
-        source, is_weight = tensor._source, isinstance(tensor, nn.Parameter)
-        if source.value is None:
-            with torch.inference_mode(False):
-                stored = source.read(_all_of(tensor))
-                source.value = stored.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
-        vars(tensor)[WAS_DEFERRED] = is_weight
-        become(tensor, source.value)
+        vars(tensor)[WAS_DEFERRED] = isinstance(tensor, nn.Parameter)
+        become(tensor, _value_of(tensor))
     return tensor
+
+
+def _value_of(tensor: DeferredTensor) -> torch.Tensor:
+    source = tensor._source
+    if source.value is None:
+        with torch.inference_mode(False):
+            stored = source.read(_all_of(tensor))
+            source.value = stored.to(tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+    return source.value
+
+
+def _for_use(tensor: Any) -> torch.Tensor:
+    """Read the tensor. While an autograd function has it as an input it cannot change, so its value stands in."""
+    return _value_of(tensor) if tensor._use_count() > 1 else materialise(tensor)
 
 
 def become(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -137,8 +148,6 @@ def _all_of(tensor: torch.Tensor) -> Box:
 def _put_off(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The deferred result of an operation on unread tensors, or `None` if it must be computed now."""
     inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DeferredTensor)]
-    for each in inputs:
-        each._source.is_weight |= isinstance(each, nn.Parameter)
     first, origin = inputs[0], " ".join(map(origin_of, inputs))
     if name == "detach":
         return _with_source(first._source, first)

@@ -24,8 +24,11 @@ def defer_initialisation(model: nn.Module) -> None:
     if tie_weights := getattr(model, "tie_weights", None):  # accelerate's `init_empty_weights` unties them.
         tie_weights()
     weights = {name: weight for name, weight in model.named_parameters() if weight.is_meta}
-    if len(weights) < len(list(model.parameters())):
-        warn(f"Only some weights are on the meta device, such as {next(iter(weights))!r}. They start at random.")
+    warn(
+        f"{len(weights)} of the model's {len(list(model.parameters()))} weights are on the meta device, such as "
+        f"{next(iter(weights))!r}. They start at random, by _init_weights or else reset_parameters, and whatever was "
+        "loaded into them or set on them there is lost. For pretrained weights, use anychip.load_model."
+    )
     initialiser, seed = _Initialiser(model), torch.initial_seed()
     buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.is_meta}
     for name, value in initialiser.values(list(buffers), seed).items():
@@ -47,7 +50,7 @@ class _Initialiser:
 
     def read(self, block: Sequence[str], seed: int, name: str, box: Box) -> torch.Tensor:
         if name not in self._latest:
-            self._latest = {}
+            self._latest.clear()  # So that two blocks are never held.
             self._latest = self.values(block, seed)
         return self._latest.pop(name)[box]
 
@@ -92,12 +95,15 @@ def _holders_of_data(module: nn.Module, owner: nn.Module | None) -> Iterator[tup
 
 def _unset(like: torch.Tensor) -> torch.Tensor:
     """A tensor of values that no initialisation gives."""
-    mark = torch.nan if like.is_floating_point() or like.is_complex() else like.dtype is not torch.bool and 123
+    mark = torch.nan if _can_be_nan(like) else False if like.dtype is torch.bool else torch.iinfo(like.dtype).max
     return torch.full(like.shape, mark, dtype=like.dtype, device="cpu")
 
 
 def _is_unset(tensor: torch.Tensor) -> bool:
     if tensor.is_meta or not tensor.numel():
         return False
-    is_whole = not (tensor.is_floating_point() or tensor.is_complex())
-    return torch.equal(tensor, _unset(tensor)) if is_whole else bool(tensor.isnan().any())
+    return bool(tensor.isnan().any()) if _can_be_nan(tensor) else torch.equal(tensor, _unset(tensor))
+
+
+def _can_be_nan(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

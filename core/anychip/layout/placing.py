@@ -65,7 +65,7 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecis
     _initialise_if_empty(model, mesh.world)
     before = dict(model.named_parameters())
     if mesh.world.size > 1:
-        unsent = start_from_equal_weights(model, mesh.world, may_wait=reads_shards(sharding) and not needed)
+        unsent = start_from_equal_weights(model, mesh.world, reads_shards=reads_shards(sharding) and not needed)
         backend.end_step()
     if mesh.shards_models:
         _refuse_prompt_learning(model)

@@ -112,8 +112,8 @@ class TrainingStep:
             return placed.for_training(options, during_backward=may_wrap)
         readers = placed.mesh.world.all_gather_object(self.listener.gradient_reader() or self.updater.gradient_reader)
         reader = next(filter(None, readers), None)
-        # A wrapper that `Runtime.prepare` has made cannot be told not to average, so it is passed by if it can be.
-        may_wrap = may_wrap and bool(not placed.wrapper_averages or reader or running_buffers(placed.model))
+        if placed.wrapper_averages and not reader and not running_buffers(placed.model):
+            may_wrap = False  # The wrapper that `Runtime.prepare` has made cannot be told not to average.
         module = placed.for_training(replace(options, averages=bool(reader)), during_backward=may_wrap)
         if reader:
             self.plan.record("gradient reduction", "all-reduce", f"{reader} may read the full gradients")
