@@ -18,7 +18,7 @@ from anychip.checkpoints import folders
 from anychip.checkpoints.manifest import describe_file
 from anychip.checkpoints.parts import LARGEST_PART, Entries, WriteQueue, part_bytes
 from anychip.layout.placed_model import PlacedModel, StateDict
-from anychip.portable.blocks import untied_blocks
+from anychip.portable.blocks import names_by_block
 
 WEIGHTS = "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
@@ -32,7 +32,8 @@ def weight_parts(placed: PlacedModel, *, in_background: bool = False) -> list[li
         return []
     limit = part_bytes(placed, is_sharded=placed.mesh.shards_models)
     state, parts, filled = model.state_dict(), list[list[str]]([[]]), 0
-    for names in _by_block(model, list(state)):
+    # Tied weights must be saved together, and so must those that transformers stores fused or apart.
+    for names in names_by_block(model, state):
         size = sum(state[name].numel() * state[name].element_size() for name in names if torch.is_tensor(state[name]))
         if filled and filled + size > limit:
             parts, filled = [*parts, []], 0
@@ -40,13 +41,6 @@ def weight_parts(placed: PlacedModel, *, in_background: bool = False) -> list[li
     if placed.mesh.shards_models:  # Slices that are plain tensors may differ in size.
         parts = placed.mesh.world.broadcast_object(parts)
     return parts if len(parts) > 1 or in_background else []
-
-
-def _by_block(model: nn.Module, names: list[str]) -> list[list[str]]:
-    """Tied weights must be saved together, and so must those that transformers stores fused or apart."""
-    blocks = [[name for name in names if name.startswith(f"{path}.")] for path in untied_blocks(model)]
-    in_blocks = {name for block in blocks for name in block}
-    return [[name for name in names if name not in in_blocks], *blocks]
 
 
 def make_way_for_parts(folder: Path) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from anychip.errors import SettingError, warn
 from anychip.layout.deferred import Box, become, deferred, on_meta
-from anychip.portable.blocks import untied_blocks
+from anychip.portable.blocks import names_by_block
 
 _REMEDY = "Build the model on the host, or load one with anychip.load_model."
 
@@ -33,9 +33,7 @@ def defer_initialisation(model: nn.Module) -> None:
     buffers = {name: buffer for name, buffer in model.named_buffers() if buffer.is_meta}
     for name, value in initialiser.values(list(buffers), seed).items():
         become(buffers[name], value)
-    blocks = [[name for name in weights if name.startswith(f"{path}.")] for path in untied_blocks(model)]
-    in_blocks = {name for block in blocks for name in block}
-    for names in (*blocks, [name for name in weights if name not in in_blocks]):
+    for names in names_by_block(model, weights):
         for name in names:
             become(weights[name], deferred(partial(initialiser.read, names, seed, name), weights[name], str(seed)))
 

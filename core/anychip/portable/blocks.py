@@ -1,7 +1,7 @@
 """Finds the blocks in which a model is sharded, loaded and saved."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -10,6 +10,13 @@ def untied_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The blocks by their paths. One with a tied weight counts as part of the rest, which keeps the weight tied."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     return {path: block for path, block in _blocks(model, "") if all(uses[each] == 1 for each in block.parameters())}
+
+
+def names_by_block(model: nn.Module, names: Collection[str]) -> list[list[str]]:
+    """Group the names of a model's tensors: first those outside the untied blocks, and then each block's."""
+    blocks = [[name for name in names if name.startswith(f"{path}.")] for path in untied_blocks(model)]
+    in_blocks = {name for block in blocks for name in block}
+    return [[name for name in names if name not in in_blocks], *blocks]
 
 
 def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
