@@ -11,6 +11,7 @@ import torch
 
 from anychip.contracts import Backend
 from anychip.errors import warn
+from anychip.host_copies import with_host_copy
 
 #: Whatever a collator returns, or a model computes from it.
 Batch: TypeAlias = Any
@@ -44,7 +45,7 @@ def to_device(batch: Batch, backend: Backend) -> Batch:
             if any(tensor.dtype is torch.float64 for tensor in tensors_in(value)):
                 warn_of_float64(name, backend)
         batch = map_tensors(lambda tensor: tensor.float() if tensor.dtype is torch.float64 else tensor, batch)
-    return map_tensors(backend.move, batch)
+    return map_tensors(lambda tensor: with_host_copy(backend.move(tensor), tensor), batch)
 
 
 def to_host(data: Batch) -> Batch:

@@ -1,0 +1,18 @@
+"""Links a batch's tensors on the device to their originals on the host, whose values can be read without waiting."""
+
+import torch
+
+_ORIGINAL = "_anychip_host_copy"
+
+
+def with_host_copy(moved: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    """Return `moved`, which from now on remembers the host tensor that it was copied from."""
+    if moved is not original and original.is_cpu and not moved.is_inference():
+        vars(moved)[_ORIGINAL] = (original, moved._version)
+    return moved
+
+
+def host_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor's values on the host. The device is read only if it has no host copy, or has changed since."""
+    original, version = vars(tensor).get(_ORIGINAL, (None, None))
+    return original if original is not None and version == tensor._version else tensor.cpu()
