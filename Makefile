@@ -7,8 +7,10 @@ PYTEST_ARGS ?= -q -n 2 --dist loadfile
 # Most of pip's time goes on compiling files that are never imported, so Python compiles each on first use.
 INSTALL = install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
-# The tests start many processes, and each would spend a sixth of its start collecting garbage while it imports torch.
-COLLECT_LESS = -c "import pathlib, site; pathlib.Path(site.getsitepackages()[0], 'collect_less.pth').write_text('import gc; gc.set_threshold(200000)')"
+# The tests start many processes. Each would spend a sixth of its start collecting garbage while it imports torch, and
+# over a second more as it exits. `make test-install` and tests/distributed/test_launchers.py keep the ordinary exit.
+COLLECT_LESS = -c "import pathlib, site; pathlib.Path(site.getsitepackages()[0], 'collect_less.pth').write_text( \
+	'import atexit, gc; gc.set_threshold(200000); atexit.register(gc.freeze)')"
 
 .PHONY: demo test test-slow test-ecosystem test-oldest test-xla test-install lint
 

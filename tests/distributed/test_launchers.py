@@ -14,8 +14,10 @@ from support.plugins import ON_THE_CPU, python
 from support.tasks import CLASSIFY
 
 TRAIN = """
-import os, signal, transformers
+import atexit, gc, os, signal, transformers
 from support import tasks, trainers
+
+atexit.unregister(gc.freeze)  # The Makefile's quick exit would hide a rank that crashes as its objects are freed.
 
 def train(*_, callbacks=None):
     args = trainers.plain(save_strategy="steps", save_steps=1, ddp_timeout=120)
