@@ -77,7 +77,7 @@ def test_bad_input_is_one_message(words, message, capsys, monkeypatch):
 
 def test_the_help_and_the_docs_have_each_of_runtimes_keywords(capsys):
     assert main(["run", "--help"]) == 0
-    for text in (capsys.readouterr().out, (ROOT / "docs/unchanged-scripts.md").read_text()):
+    for text in (capsys.readouterr().out, (ROOT / "docs/migration.md").read_text()):
         assert [name for name in inspect.signature(anychip.Runtime).parameters if flag(name) not in text] == []
 
 
@@ -90,7 +90,7 @@ if os.environ["RANK"] == "1":
     signal.raise_signal(signal.SIGKILL)
 time.sleep(60)
 """)
-    line = re.search("^anychip run (--nproc.*)", (ROOT / "docs/unchanged-scripts.md").read_text(), re.MULTILINE)[1]
+    line = re.search("^anychip run (--nproc.*)", (ROOT / "docs/migration.md").read_text(), re.MULTILINE)[1]
     done = run(*shlex.split(line), "--", "-h", check=False)
     assert (done.returncode, done.stdout) == (137, "2 True train.py --output_dir out -- -h\n")
     assert "Rank 1 was ended by SIGKILL" in done.stderr

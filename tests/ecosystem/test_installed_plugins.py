@@ -6,11 +6,11 @@ import re
 import site
 import subprocess
 import venv
-from pathlib import Path
 
 import pytest
 
 from support import ROOT
+from support.manual import apply_diff, blocks_of, commands_in, write_named_file
 
 
 @pytest.fixture
@@ -32,22 +32,18 @@ def shell(tmp_path):
     return run
 
 
-def apply_diff(text):
-    header, *lines = text.splitlines(keepends=True)
-    path = Path(header.removeprefix("--- ").strip())
-    old, new = ("".join(line[1:] for line in lines if line[0] in kept) for kept in (" -", " +"))
-    assert path.read_text().count(old) == 1
-    path.write_text(path.read_text().replace(old, new))
-
-
-def test_the_tutorial_word_for_word(shell):
-    printed = {}
-    page = (ROOT / "docs" / "writing-a-plugin.md").read_text()
-    for language, text in re.findall(r"```(\w*)\n(.*?)```", page, re.DOTALL):
-        if language == "diff":
+def test_the_walk_through_word_for_word(shell):
+    printed, page = {}, ROOT / "docs" / "writing-a-plugin.md"
+    for language, text in blocks_of(page, "console", "diff", "python", "text"):
+        if language == "console":
+            printed.update({line: shell(f"{line} 2>&1") for line in commands_in(text)})
+        elif language == "diff":
             apply_diff(text)
+        elif language == "python":
+            write_named_file(text)
         else:
-            printed.update({line: shell(line) for line in text.splitlines()})
+            latest = " ".join([*printed.values()][-1].split())
+            assert [line for line in text.splitlines() if " ".join(line.split()) not in latest] == [], latest
     assert re.search(r"\ncpu +yes +0 .*\nacme +yes +-1 +anychip-acme", printed["anychip backends"])
     assert " 24 passed, 3 skipped" in printed["pytest anychip-acme"]
 

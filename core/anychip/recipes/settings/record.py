@@ -1,4 +1,4 @@
-"""The record that each run leaves in its folder. docs/runs.md describes the format, which later releases must read."""
+"""The record that each run leaves in its folder. Later releases must read its format: see docs/command-line.md."""
 
 import dataclasses
 import json
