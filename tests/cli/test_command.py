@@ -12,7 +12,7 @@ from anychip.cli import main
 from anychip.recipes.recipe_run import Run
 from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.refusals import Watcher
-from anychip.recipes.settings.job import Job, flag
+from anychip.recipes.settings.job import Job, shown_flag
 from support import ROOT
 from support.files import WORDS, train_command
 
@@ -241,6 +241,6 @@ def test_remote_code_runs_only_with_the_flag(capsys, monkeypatch):
 def test_help_names_every_flag_and_so_do_the_docs(capsys):
     assert main(["train", "--help"]) == 0
     shown, docs = capsys.readouterr().out, "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    flags = [flag(name) for name in Job.__dataclass_fields__]
+    flags = [shown_flag(name) for name in Job.__dataclass_fields__]
     assert [name for name in (*flags, "--weight-decay") if name not in shown] == []
     assert [name for name in flags if name not in docs] == []

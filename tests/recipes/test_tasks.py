@@ -1,6 +1,5 @@
 """Each task and option of `anychip train`, against what can be worked out without it."""
 
-import json
 import math
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from anychip.batching.padding import Padding
 from anychip.cli import main
 from anychip.recipes import curves
 from anychip.recipes.recipe_trainer import RecipeTrainer
-from anychip.recipes.tasks import sequences
+from anychip.recipes.tasks import chat_templates, sequences
+from anychip.recipes.tasks.chats import Chat, encode_chats
 from anychip.recipes.tasks.choice_head import ChoiceCollator
 from anychip.recipes.tasks.text_classification import accuracy_and_f1, errors_and_correlations
 from support import commands
@@ -111,7 +111,7 @@ def test_a_lora_classifier_keeps_its_head():
     assert [classify(text)[0]["label"] for text in ("apple pear", "car bus")] == ["NA", "007"]
 
 
-def test_a_decoder_classifies_each_example_as_it_would_alone(capsys):
+def test_a_decoder_classifies_each_example_as_it_would_alone():
     commands.write_language_model()
     transformers.AutoTokenizer.from_pretrained("lm", padding_side="left").save_pretrained("lm")
     transformers.AutoConfig.from_pretrained("lm", pad_token_id=0).save_pretrained("lm")
@@ -122,8 +122,8 @@ def test_a_decoder_classifies_each_example_as_it_would_alone(capsys):
     for rows in (1, 5):
         assert main([*again, "--model=out", f"--per-device-eval-batch-size={rows}", f"--output-dir={rows}"]) == 0
         assert results(str(rows))["eval_loss"] == pytest.approx(results()["eval_loss"], rel=1e-5)
-    assert main([*again, "--model=out/checkpoint-2", "--output-dir=none"]) == 2
-    assert "holds only LoRA adapters" in capsys.readouterr().err
+    assert main([*again, "--model=out/checkpoint-2", "--output-dir=adapter"]) == 0
+    assert results("adapter")["eval_loss"] == pytest.approx(results()["eval_loss"], rel=1e-5)
 
 
 def test_frozen_layers_stay_as_they_were():
@@ -165,10 +165,10 @@ def test_a_long_prompt_loses_its_start_and_keeps_its_completion():
 def test_only_the_assistant_is_learnt(last_turn_only):
     tokenizer = commands.write_language_model()
     content = "{{ message['content'] }}"
-    tokenizer.chat_template = sequences.PLAIN_CHAT_TEMPLATE.replace(content, last_turn_only + content)
+    tokenizer.chat_template = chat_templates.PLAIN.replace(content, last_turn_only + content)
     turns = [("user", "is red"), ("assistant", "is red"), ("user", "car"), ("assistant", "has wheels")]
-    chat = json.dumps([{"role": role, "content": text} for role, text in turns])
-    [(_, labels)] = sequences.chats(tokenizer, [chat], 99, {"cut": 0})
+    chat = [{"role": role, "content": text} for role, text in turns]
+    [(_, labels)] = encode_chats(tokenizer, [Chat(chat)], 99, {"cut": 0})
     assert labels[:7] == [-100] * 7
     learnt = tokenizer.decode([label for label in labels if label >= 0])
     assert learnt == f"is red [EOS]{' :' * bool(last_turn_only)} has wheels [EOS]"
@@ -176,9 +176,9 @@ def test_only_the_assistant_is_learnt(last_turn_only):
 
 def test_the_plain_template_teaches_a_tool_call():
     tokenizer = commands.write_language_model()
-    tokenizer.chat_template = sequences.PLAIN_CHAT_TEMPLATE
+    tokenizer.chat_template = chat_templates.PLAIN
     chat = [{"role": "user", "content": "car"}, {"role": "assistant", "content": "", "tool_calls": [{"name": "bus"}]}]
-    [(_, labels)] = sequences.chats(tokenizer, [json.dumps(chat)], 99, {"cut": 0})
+    [(_, labels)] = encode_chats(tokenizer, [Chat(chat)], 99, {"cut": 0})
     assert commands.WORDS.index("bus") in labels
 
 

@@ -12,6 +12,8 @@ import torch
 
 import anychip
 from anychip.cli import main
+from anychip.recipes.settings.job import flag
+from anychip.recipes.settings.resolving import known_settings
 from release import api, runs
 
 #: Topics of the plan that depend on the machine or on its environment.
@@ -58,6 +60,8 @@ def declarations():
         "commands": commands,
         "flags": flags(),
         **{f"flags of {command}": flags(command) for command in commands},
+        # Its help leaves out flags that it still takes, such as transformers' older names.
+        "flags of train": [*flags("train"), *(flag(name) for name in known_settings() if not name.startswith("_"))],
     }
 
 

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from anychip import discovery
-from anychip.cli import backends, checkpoints, conformance, doctor, new_plugin
+from anychip.cli import backends, checkpoints, conformance, doctor, merge, new_plugin
+from anychip.closed_pipes import tolerate_closed_output
 from anychip.errors import AnychipError
 
 #: Each module has `add_arguments(parser)` and `run(options) -> exit status`. Its docstring's first line is its help.
 _COMMANDS = {
+    "merge": merge,
     "backends": backends,
     "doctor": doctor,
     "checkpoints": checkpoints,
@@ -35,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    tolerate_closed_output()
     try:
         if words[:1] == ["train"]:
             return _train(words[1:])

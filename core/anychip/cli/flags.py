@@ -1,10 +1,12 @@
 """Sorts the words of `anychip train` into config files and flags, without importing torch."""
 
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from anychip.errors import SettingError
-from anychip.recipes.settings.config_files import SUFFIXES, setting_name
+from anychip.recipes.settings.config_files import MOST_BYTES, SUFFIXES, setting_name
 from anychip.recipes.settings.precedence import SettingSources
 from anychip.recipes.settings.values import Given, SettingSpec, Unquoted
 
@@ -31,7 +33,7 @@ def parse(words: list[str], known: Mapping[str, SettingSpec]) -> SettingSources:
             sources.flags[name[3:]] = Given(False, flag, is_flag=True)
             continue
         setting = _ONE_TEXT if name in ("from_run", "config") else known.get(name)
-        values = [attached] if equals else _take_values(remaining, setting)
+        values = [attached] if equals else _take_values(remaining, setting, known)
         if not values and setting is not None and bool not in setting.kinds:
             raise SettingError(f"{flag} needs a value. See `anychip train --help`.")
         if name == "config":
@@ -47,13 +49,28 @@ def _is_config(word: str) -> bool:
     return word.lower().endswith(SUFFIXES)
 
 
-def _take_values(remaining: list[str], setting: SettingSpec | None) -> list[str]:
+def _is_json_data(word: str, known: Mapping[str, SettingSpec]) -> bool:
+    """Tell a .json file of examples from one of settings, which is a small object with a setting among its keys."""
+    try:
+        if not word.lower().endswith(".json") or (path := Path(word).expanduser()).stat().st_size > MOST_BYTES:
+            return word.lower().endswith(".json")
+        contents = json.loads(path.read_bytes())
+    except json.JSONDecodeError as error:
+        return error.msg == "Extra data"  # JSON Lines.
+    except (OSError, ValueError, RecursionError):
+        return False
+    keys = map(setting_name, contents) if isinstance(contents, dict) else ()
+    return contents != {} and {*known, "extends"}.isdisjoint(keys)
+
+
+def _take_values(remaining: list[str], setting: SettingSpec | None, known: Mapping[str, SettingSpec]) -> list[str]:
     values: list[str] = []
     while remaining and not _FLAG.fullmatch(remaining[0]):
         if values and setting is not None and list not in setting.kinds:
             break
         # In `--dry-run run.yaml`, the file is not the switch's value.
-        if _is_config(remaining[0]) and (values or (setting is not None and bool in setting.kinds)):
+        is_data = setting is known.get("train_file") and _is_json_data(remaining[0], known)
+        if _is_config(remaining[0]) and not is_data and (values or (setting is not None and bool in setting.kinds)):
             break
         values.append(remaining.pop(0))
     return values

@@ -5,7 +5,7 @@ import json
 import textwrap
 
 from anychip.cli.flags import parse
-from anychip.cli.train import plain_warnings
+from anychip.cli.manners import plain_warnings
 from anychip.planning.forecasts import MARGIN, LayoutForecast, LayoutPlan, amount
 from anychip.planning.target import machines
 from anychip.recipes.job_plan import is_a_models_configuration, plan_job
@@ -17,8 +17,9 @@ _ABOUT = """\
 Predict each layout's memory from the model's configuration alone, and choose one. The hardware need not be here.
 
 CONFIG and all other flags are those of `anychip train`. These matter most:
-  --model NAME, --max-length N, --precision NAME, --backend NAME, --optim NAME, --lora, --lora-rank N,
-  --effective-batch-size N, --per-device-train-batch-size N, --activation-checkpointing, --tensor-parallel-size N
+  --model NAME, --max-length N, --dtype TYPE, --load-in-4bit, --lora, --lora-rank N, --precision NAME, --backend NAME,
+  --optim NAME, --effective-batch-size N, --per-device-train-batch-size N, --activation-checkpointing,
+  --tensor-parallel-size N
 Every layout keeps what you set."""
 _HEADER = (
     ("", "micro-", "recom-", "", "", "", "", "", "", "sent in", ""),
@@ -38,7 +39,6 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--devices", metavar="N", help="over all hosts. Default: the machine's, or 1")
     parser.add_argument("--device-memory", metavar="AMOUNT", help="of each, such as 80GB. Default: what is free here")
     parser.add_argument("--machine", metavar="NAME", help=f"gives the backend, devices and memory: {names}")
-    parser.add_argument("--dtype", default="float32", help="of the weights, for a script that loads them in bfloat16")
     parser.add_argument("--json", action="store_true", help="print a JSON object")
     return parser
 
@@ -106,13 +106,13 @@ def _row(layout: LayoutForecast, unit: float, *, is_chosen: bool) -> tuple[str, 
 def _verdict(plan: LayoutPlan) -> str:
     if plan.chosen is None:
         changes = [f"  - {change}" for change in plan.would_fit]
-        others = "Or plan again with --lora, --precision bf16, --offload optimizer or a lower --max-length."
+        others = "Or plan again with --lora, --dtype bf16, --load-in-4bit, --offload optimizer or a lower --max-length."
         return "\n".join([_filled(f"Nothing fits: {plan.reason}. It would fit with:"), *changes, others])
     choice = _filled(f"Choose {plan.chosen.name}: {plan.reason}.")
-    if plan.command is None:
-        keywords = ", ".join(f"{name}={value!r}" for name, value in plan.chosen.settings.items())
-        return f"{choice}\n\n{_filled(f'Give anychip.TrainingArguments: {keywords}')}"
+    keywords = ", ".join(f"{name}={value!r}" for name, value in plan.chosen.settings.items())
+    in_a_script = _filled(f"In a script, give anychip.TrainingArguments: {keywords}")
+    assert plan.command is not None
     # A flag stays on one line with its value.
     joined = "".join(f" {word}" if word.startswith("--") else f"\0{word}" for word in plan.command.split(" "))[1:]
     lines = textwrap.wrap(joined, _WIDTH - 6, break_long_words=False, break_on_hyphens=False)
-    return f"{choice}\n\n  " + " \\\n    ".join(lines).replace("\0", " ")
+    return f"{choice}\n\n  " + " \\\n    ".join(lines).replace("\0", " ") + f"\n\n{in_a_script}"

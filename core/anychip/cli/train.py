@@ -1,64 +1,40 @@
 """`anychip train`: starts a run from config files and flags, and prints its result."""
 
 import json
-import signal
+import shlex
 import sys
-import textwrap
-import threading
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from anychip.cli.flags import parse
-from anychip.cli.launch import is_first_to_say, saying_errors_once
+from anychip.cli.launch import saying_errors_once
+from anychip.cli.manners import ending_in_order, plain_warnings
+from anychip.cli.train_help import help_text
 from anychip.errors import SettingError
 from anychip.layout.ranks import find_processes
 from anychip.plan import format_table
 from anychip.recipes import curves
 from anychip.recipes.callbacks import describe_performance, scores
+from anychip.recipes.generated_samples import Sample
 from anychip.recipes.recipe_run import Outcome, Run
-from anychip.recipes.settings.job import Job, flag
+from anychip.recipes.saved_adapter import ADAPTER
 from anychip.recipes.settings.record import without_secrets
 from anychip.recipes.settings.resolving import Settings, known_settings, resolve
 
-_USAGE = """\
-usage: anychip train [CONFIG ...] [--from-run RUN] [flags]
-
-Fine-tune a model. CONFIG is a YAML, JSON or TOML file whose keys are the flags' names. RUN is an earlier run's folder,
-its anychip_run.json or its MLflow id. Flags win over CONFIG, and CONFIG over RUN.
-"""
 #: A dry run shows these even at their defaults.
 _ALWAYS_SHOWN = ("learning_rate", "lr_scheduler_type", "optim", "per_device_train_batch_size", "seed")
+_SHOWN_CHARACTERS = 200
 
 
 def train(words: list[str]) -> None:
     if {"-h", "--help"} & set(words):
-        _print_help()
+        print(help_text())
         return
-    with saying_errors_once(), plain_warnings(), _ending_in_order():
+    with saying_errors_once(), plain_warnings(), ending_in_order():
         settings = resolve(parse(words, known_settings()))
         if settings["nproc"] > 1 and find_processes().size == 1:
             raise SettingError(f"nproc is {settings['nproc']}, but this is one process. Give --nproc as a flag.")
         outcome = Run(settings).start()
     if outcome.reports:
         (_print_dry_run if settings["dry_run"] else _print_summary)(settings, outcome)
-
-
-def _print_help() -> None:
-    rows = []
-    for name, field in Job.__dataclass_fields__.items():
-        default = f" Default: {field.default}." if field.default else ""
-        rows.append((flag(name), f"{field.metadata['help']}{default}"))
-    rows += [
-        ("--output-dir", "Where the model goes. Default: a new dated folder in runs/."),
-        ("--optim", "adamw, adam, adafactor, sgd, rmsprop, transformers' others, or a class's import path."),
-        ("--lr-scheduler-type", "linear, cosine, cyclical, or transformers' others."),
-        ("--effective-batch-size", "The examples in each optimizer step, over all ranks."),
-    ]
-    others = " ".join(flag(name) for name in sorted(known_settings().keys() - Job.__dataclass_fields__.keys()))
-    print(_USAGE, format_table(("flag", "meaning"), rows), sep="\n")
-    print("\nEvery training argument is a flag too, with dashes or underscores:\n")
-    print(textwrap.fill(others, 118, break_on_hyphens=False))
 
 
 def _print_dry_run(settings: Settings, outcome: Outcome) -> None:
@@ -85,6 +61,8 @@ def _print_summary(settings: Settings, outcome: Outcome) -> None:
     for name, value in shown.items():
         before = f"  (before training: {outcome.before[name]:.4f})" if name in outcome.before else ""
         print(f"{name:<{width}}{value:.4f}{before}")
+    for number, sample in enumerate(outcome.samples, start=1):
+        print(_shown(number, sample), end="\n\n" if number == len(outcome.samples) else "\n")
     for note in outcome.notes:
         print(note)
     if settings["eval_only"]:
@@ -92,32 +70,21 @@ def _print_summary(settings: Settings, outcome: Outcome) -> None:
         return
     if (outcome.folder / curves.FILE_NAME).exists():
         print(f"The curves are in {outcome.folder / curves.FILE_NAME}")
-    print(f"The model is in {outcome.folder}")
-
-
-@contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Print each warning once, and without the place in our source, which means nothing on the command line."""
-    said: set[str] = set()
-
-    def show(message: object, *_: object, **__: object) -> None:
-        if (text := str(message)) not in said and is_first_to_say(text):
-            print(f"warning: {text}", file=sys.stderr)
-        said.add(text)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show
-        yield
-
-
-@contextmanager
-def _ending_in_order() -> Iterator[None]:
-    """Turn SIGTERM into an exit, so that the record and MLflow can say that the run was interrupted."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
+    if settings["merge"]:
+        print(f"The model is in {outcome.folder}")
         return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    print(f"The adapter is in {outcome.folder / ADAPTER}")
+    print(f"To make an ordinary model of it: anychip merge {shlex.quote(str(outcome.folder))} NEW_FOLDER")
+
+
+def _shown(number: int, sample: Sample) -> str:
+    prompt = sample.prompt if len(sample.prompt) <= _SHOWN_CHARACTERS else f"...{sample.prompt[-_SHOWN_CHARACTERS:]}"
+    texts = {"prompt": prompt, "expected": sample.expected, "generated": sample.generated}
+    return "\n".join([f"\nSample {number}", *(f"  {name:<11}{_as_one_line(text)}" for name, text in texts.items())])
+
+
+def _as_one_line(text: str) -> str:
+    """Escape what a terminal would obey, and what its encoding lacks. A model may generate anything."""
+    escaped = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,12 @@ from anychip.planning.planner import plan_for
 from anychip.planning.target import Target, named_target
 from anychip.planning.workload import OptimizerRecipe, Workload, kept_keywords, micro_batch_sizes
 from anychip.recipes import models
+from anychip.recipes.adapters import saved_vocabulary
 from anychip.recipes.optimizers import optimizer_for
+from anychip.recipes.quantising import count_weights, is_stored_quantised
+from anychip.recipes.saved_adapter import SavedAdapter
 from anychip.recipes.settings.config_files import setting_name
-from anychip.recipes.settings.job import CAUSAL, CLASSIFY, Job, flag
+from anychip.recipes.settings.job import CAUSAL, CLASSIFY, Job, check_weights, flag
 from anychip.recipes.settings.precedence import SettingSources
 from anychip.recipes.settings.record import DERIVED, without_secrets
 from anychip.recipes.settings.resolving import Settings, resolve
@@ -33,7 +37,6 @@ from anychip.recipes.settings.values import Given
 from anychip.trainer.binding import vendor_arguments
 
 _USUAL_LENGTH = 1024
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def plan_layouts(
@@ -42,7 +45,7 @@ def plan_layouts(
     devices: int | None = None,
     device_memory: str | int | None = None,
     machine: str | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> LayoutPlan:
@@ -52,25 +55,32 @@ def plan_layouts(
     `max_length`, `precision` and `lora`, and win over those in the file `config`.
     """
     keywords = {**settings, **({"model": os.fspath(model)} if model else {})}
+    if dtype is not None:
+        keywords["dtype"] = str(dtype).removeprefix("torch.")
     flags = {setting_name(name): Given(value, "the keywords") for name, value in keywords.items()}
     sources = SettingSources(configs=[os.fspath(config)] if config else [], flags=flags)
-    return plan_job(sources, devices=devices, device_memory=device_memory, machine=machine, dtype=dtype)
+    return plan_job(sources, devices=devices, device_memory=device_memory, machine=machine)
 
 
 def plan_job(
-    sources: SettingSources, *, devices: object, device_memory: str | int | None, machine: str | None, dtype: object
+    sources: SettingSources, *, devices: object, device_memory: str | int | None, machine: str | None
 ) -> LayoutPlan:
-    settings, weight_type = resolve(sources), _weight_type(dtype)
-    job, args = settings.job, settings.arguments()
+    settings = resolve(sources)
+    adapter = settings.find_adapter()
+    job, args = models.base_job(settings.job, adapter), settings.arguments()
+    check_weights(job)
     if not (job.model or job.model_config):
         raise SettingError("--model is missing. Give a model's name, its folder or its config.json.")
     choices = with_environment(argument_choices(args, vendor_arguments()))
     asked = {name: choices[name].value for name in ("backend", "precision") if name in choices}
     count = SIZE.require(devices, "--devices") if devices is not None else job.nproc if job.nproc > 1 else None
     target = named_target(machine, count, device_memory, **asked)
-    loop, config = read_settings(args, choices, target.devices), models.load_config(job)
+    loop, config = read_settings(args, choices, target.devices), models.load_config(job, adapter)
     task, length = job.task or _likely_task(config), _length(job, config)
-    model = _model_to_train(job, config, task, weight_type)
+    weight_type = models.weight_type(job.dtype, config)
+    # The others need their hardware to be built, and keep as little as sdpa does.
+    attention = job.attn_implementation if job.attn_implementation in (None, "eager", "sdpa") else "sdpa"
+    model = _model_to_train(replace(job, attn_implementation=attention, eval_only=False), adapter, config, task)
     keywords = kept_keywords(choices, target)
     is_off = bool(settings.given.keys() & {"activation_checkpointing", "gradient_checkpointing"})
     workload = Workload.of(
@@ -84,21 +94,16 @@ def plan_job(
         loss_only=not args.label_smoothing_factor,
     )
     plan = plan_for(model, workload, target, lists_all=True)
-    plan.training = _described(model, workload, target, weight_type, length)
+    plan.training = _described(model, workload, target, weight_type, job.bits, length)
     if machine is None and "backend" not in asked:
         plan.notes.append(f"The backend is this machine's, {target.backend}. For another, give --backend or --machine.")
-    if getattr(config, "quantization_config", None):
+    if attention != job.attn_implementation:
+        plan.notes.append(f"The attention {job.attn_implementation} is counted as {attention}.")
+    if is_stored_quantised(config):
         plan.notes.append("The weights are counted unquantised.")
     if plan.chosen:
-        plan.command = _command(sources, settings, plan, task) if weight_type is torch.float32 else None
+        plan.command = _command(sources, settings, plan, task)
     return plan
-
-
-def _weight_type(name: object) -> torch.dtype:
-    word = str(name).removeprefix("torch.")
-    if (word := _DTYPES.get(word, word)) not in _DTYPES.values():
-        raise SettingError(f"--dtype is {name!r}. Give one of: {', '.join(_DTYPES.values())}.")
-    return getattr(torch, word)  # type: ignore[no-any-return]
 
 
 def _likely_task(config: PretrainedConfig) -> str:
@@ -114,14 +119,16 @@ def _length(job: Job, config: PretrainedConfig) -> int:
     return job.max_length or min(positions or _USUAL_LENGTH, _USUAL_LENGTH)
 
 
-def _model_to_train(job: Job, config: PretrainedConfig, task: str, dtype: torch.dtype) -> nn.Module:
+def _model_to_train(job: Job, adapter: SavedAdapter | None, config: PretrainedConfig, task: str) -> nn.Module:
     head, peft_task = ("CausalLM", "CAUSAL_LM") if task == CAUSAL else ("SequenceClassification", "SEQ_CLS")
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = 0
     config.use_cache = False
-    model = models.empty_model(job, getattr(transformers, f"AutoModelFor{head}"), config, dtype)
+    model = models.empty_model(job, getattr(transformers, f"AutoModelFor{head}"), config)
+    if adapter and (vocabulary := saved_vocabulary(adapter, model)):
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
     tokenizer: Any = None
-    return models.choose_trained_weights(job, models.LoadedModel(model, tokenizer, [], []), peft_task)
+    return models.choose_trained_weights(job, adapter, models.LoadedModel(model, tokenizer, [], []), peft_task)
 
 
 def _made_up_batch(task: str, config: PretrainedConfig, size: int, length: int) -> dict[str, torch.Tensor]:
@@ -139,11 +146,14 @@ def _optimizer(settings: Settings, args: transformers.TrainingArguments, model: 
         raise SettingError(f"The optimizer {settings['optim']} cannot be built here ({describe(error)}).") from error
 
 
-def _described(model: nn.Module, workload: Workload, target: Target, dtype: torch.dtype, length: int) -> str:
-    total = sum(weight.numel() for weight in model.parameters())
+def _described(
+    model: nn.Module, workload: Workload, target: Target, dtype: torch.dtype, bits: int | None, length: int
+) -> str:
+    total = count_weights(model)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    types = (f"{bits} bits and " if bits else "") + str(dtype).removeprefix("torch.")
     return (
-        f"{total:,} weights in {str(dtype).removeprefix('torch.')}, "
+        f"{total:,} weights in {types}, "
         f"{'all' if trained == total else f'of which {trained:,} are'} trained, with {workload.optimizer[0].__name__} "
         f"and precision {target.precision}. A step has {workload.step_size} examples of {length} tokens."
     )

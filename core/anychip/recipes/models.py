@@ -1,13 +1,11 @@
 """Loads a model and its tokenizer, and decides which weights are trained."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import copy
+import dataclasses
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from difflib import get_close_matches
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Any, cast
 
 import torch
@@ -15,8 +13,11 @@ from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from anychip.checkpoints import pretrained
-from anychip.errors import AnychipError, SettingError, describe, suggestion, warn
-from anychip.recipes.settings.job import Job
+from anychip.errors import SettingError, suggestion, warn
+from anychip.recipes import adapters, quantising
+from anychip.recipes.remedies import loading
+from anychip.recipes.saved_adapter import BaseSettings, SavedAdapter
+from anychip.recipes.settings.job import DTYPE_KEYS, DTYPES, Job
 
 Tokenizer = PreTrainedTokenizerBase
 
@@ -35,41 +36,71 @@ class LoadedModel:
     untrained: list[str]
 
 
-@contextmanager
-def _loading(what: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except AnychipError:
-        raise
-    except Exception as error:  # Each file in a model folder has a reader with errors of its own.
-        if "trust_remote_code" in str(error):
-            raise SettingError(
-                f"Cannot load {what}: it comes with code of its own. Read that code, then pass --trust-remote-code."
-            ) from error
-        raise SettingError(f"Cannot load {what} ({describe(error).splitlines()[0]}). {remedy}") from error
+@dataclass(frozen=True)
+class ModelRequest:
+    """What to load, and what a quantised model must know of the hardware as it loads."""
+
+    #: Its `model` is the base model, even where the user named an adapter.
+    job: Job
+    adapter: SavedAdapter | None
+    device: torch.device
+    precision: str
+    may_shard: bool
 
 
-def _from_hub(job: Job) -> dict[str, Any]:
+def base_job(job: Job, adapter: SavedAdapter | None) -> Job:
+    return dataclasses.replace(job, model=adapter.base, model_revision=adapter.revision) if adapter else job
+
+
+def hub_options(job: Job) -> dict[str, Any]:
     return {"trust_remote_code": job.trust_remote_code, "revision": job.model_revision or "main"}
 
 
-def _loading_model(job: Job) -> AbstractContextManager[None]:
+def loading_model(job: Job) -> AbstractContextManager[None]:
     remedy = "Give a name on the Hugging Face Hub, or a folder with a saved model and tokenizer."
-    return _loading(f"the model {job.model or job.model_config!r}", remedy)
+    return loading(f"the model {job.model or job.model_config!r}", remedy)
 
 
-def load_config(job: Job) -> PretrainedConfig:
-    overrides = job.config_overrides or {}
-    if job.model and Path(job.model, "adapter_config.json").exists() and not Path(job.model, "config.json").exists():
-        raise SettingError(f"{job.model} holds only LoRA adapters. Give the folder of its finished run as --model.")
-    with _loading_model(job):
+def _overrides(job: Job, adapter: SavedAdapter | None) -> dict[str, Any]:
+    earlier = adapter.base_settings.config_overrides if adapter and adapter.base_settings else {}
+    return {key: value for key, value in {**earlier, **(job.config_overrides or {})}.items() if key not in DTYPE_KEYS}
+
+
+def load_config(job: Job, adapter: SavedAdapter | None) -> PretrainedConfig:
+    overrides = _overrides(job, adapter)
+    with loading_model(job):
         if isinstance(job.model_config, dict):
-            return _config_from({**job.model_config, **overrides})
+            own = {key: value for key, value in job.model_config.items() if key not in DTYPE_KEYS}
+            return _config_from({**own, **overrides})
         name = job.model or job.model_config or ""
-        config, unknown = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **_from_hub(job), **overrides)
+        config, unknown = AutoConfig.from_pretrained(name, return_unused_kwargs=True, **hub_options(job), **overrides)
     for key in unknown.keys() & overrides.keys():
         raise SettingError(f"--config-overrides has {key!r}, which {name} lacks.{suggestion(key, config.to_dict())}")
+    if adapter and adapter.labels:
+        set_labels(config, adapter.labels, adapter.base_settings.problem_type if adapter.base_settings else None)
     return cast(PretrainedConfig, config)
+
+
+def set_labels(config: Any, names: list[str], problem_type: str | None) -> None:
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: number for number, name in enumerate(names)}
+    config.problem_type = problem_type
+
+
+def weight_type(name: str, config: PretrainedConfig) -> torch.dtype:
+    stored = str(config.dtype or "float32").removeprefix("torch.")
+    return cast(torch.dtype, getattr(torch, stored if name == "auto" else DTYPES.get(name, name)))
+
+
+def base_settings(request: ModelRequest, config: PretrainedConfig, *, classifies: bool) -> BaseSettings:
+    """Describe the base model for the adapter that is trained on it."""
+    return BaseSettings(
+        config_overrides=_overrides(request.job, request.adapter),
+        labels=[name for _, name in sorted((config.id2label or {}).items())] if classifies else None,
+        problem_type=config.problem_type if classifies else None,
+        dtype=str(weight_type(request.job.dtype, config)).removeprefix("torch."),
+        bits=request.job.bits,
+    )
 
 
 def _config_from(values: dict[str, Any]) -> PretrainedConfig:
@@ -85,58 +116,106 @@ def _config_from(values: dict[str, Any]) -> PretrainedConfig:
     return config
 
 
-def _load_tokenizer(job: Job) -> Tokenizer:
-    name = job.tokenizer or job.model or str(job.model_config)
+def load_tokenizer(job: Job, adapter: SavedAdapter | None) -> Tokenizer:
+    own = job.tokenizer or (str(adapter.folder) if adapter and adapter.has_tokenizer else None)
+    name = own or job.model or str(job.model_config)
     name = str(Path(name).parent) if Path(name).is_file() else name
     remedy = "Save one beside the model with tokenizer.save_pretrained, or give --tokenizer."
-    with _loading(f"the tokenizer of {name!r}", remedy):
-        options = {"trust_remote_code": job.trust_remote_code} if job.tokenizer else _from_hub(job)
+    with loading(f"the tokenizer of {name!r}", remedy):
+        options = {"trust_remote_code": job.trust_remote_code} if own else hub_options(job)
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise SettingError(f"The model {name!r} has no tokenizer. {remedy}")
     return tokenizer
 
 
-def empty_model(job: Job, auto_class: Any, config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _building_options(job: Job, config: PretrainedConfig) -> dict[str, Any]:
+    attention = {"attn_implementation": job.attn_implementation} if job.attn_implementation else {}
+    return {"dtype": weight_type(job.dtype, config), "trust_remote_code": job.trust_remote_code, **attention}
+
+
+def empty_model(job: Job, auto_class: Any, config: PretrainedConfig) -> PreTrainedModel:
     """Build the model on the meta device, from its configuration alone."""
-    with _loading_model(job), torch.device("meta"):
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=job.trust_remote_code)
-    return cast(PreTrainedModel, model)
+    with loading_model(job), torch.device("meta"):
+        return cast(PreTrainedModel, auto_class.from_config(config, **_building_options(job, config)))
 
 
-def load_model(job: Job, auto_class: Any, config: PretrainedConfig) -> LoadedModel:
-    """Load the model in fp32, with an embedding for every token. The same seed gives the same new weights."""
-    tokenizer = _load_tokenizer(job)
+def load_model(request: ModelRequest, auto_class: Any, config: PretrainedConfig) -> LoadedModel:
+    """Load the model, with an embedding for every token. The same seed gives the same new weights."""
+    job, adapter = request.job, request.adapter
+    _check_stored_quantisation(job, config)
+    tokenizer = load_tokenizer(job, adapter)
     known = len(tokenizer)
     tokenizer.add_tokens(job.special_tokens or [], special_tokens=True)
     if tokenizer.pad_token is None:  # Language models have none.
         tokenizer.add_special_tokens({"pad_token": tokenizer.eos_token or "[PAD]"})
+    if adapter and len(tokenizer) > known:
+        raise SettingError(
+            f"The adapter {adapter.folder} has no embedding for {tokenizer.convert_ids_to_tokens(known)!r}. Make a "
+            "model of it with `anychip merge`, and give that as --model."
+        )
     untrained: list[str] = []
-    with _loading_model(job):
+    with loading_model(job):
         if job.dry_run:
-            model = empty_model(job, auto_class, config, torch.float32)
+            model = empty_model(job, auto_class, config)
             untrained = _probably_untrained(job, model)
         elif job.model:
-            model, report = pretrained.load_model(
-                auto_class,
-                job.model,
-                config=config,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **_from_hub(job),
-            )
-            resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
-            untrained = sorted({*report["missing_keys"], *resized})
+            model, untrained = _read_model(request, auto_class, config)
         else:
-            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=job.trust_remote_code)
-    if len(tokenizer) > cast(nn.Embedding, model.get_input_embeddings()).weight.shape[0]:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=not job.dry_run)
-    # A classifier finds an example's last token by this id.
+            model = auto_class.from_config(config, **_building_options(job, config))
+        present = cast(nn.Embedding, model.get_input_embeddings()).weight.shape[0]
+        wanted = (adapter and adapters.saved_vocabulary(adapter, model)) or max(present, len(tokenizer))
+        if wanted != present:
+            model.resize_token_embeddings(wanted, mean_resizing=not (job.dry_run or adapter))
+    set_padding_token(model, tokenizer)
+    return LoadedModel(model, tokenizer, list(range(known, len(tokenizer))), untrained)
+
+
+def _check_stored_quantisation(job: Job, config: PretrainedConfig) -> None:
+    if not quantising.is_stored_quantised(config):
+        return
+    stored = f"{job.model or job.model_config} is stored quantised"
+    if job.bits:
+        raise SettingError(f"{stored} already. Drop --load-in-{job.bits}bit.")
+    if not (job.lora or job.eval_only):
+        raise SettingError(f"{stored}, and such weights cannot be trained themselves. Add --lora and --no-merge.")
+    if job.merge and not job.eval_only:
+        raise SettingError(
+            f"{stored}, so the adapter could not be merged into it. Give --no-merge, and afterwards `anychip merge` "
+            "with the unquantised model as --base-model. Or train that one with --load-in-4bit."
+        )
+
+
+def _read_model(request: ModelRequest, auto_class: Any, config: PretrainedConfig) -> tuple[PreTrainedModel, list[str]]:
+    job = request.job
+    options = {**hub_options(job), **_building_options(job, config)}
+    if job.bits or job.attn_implementation:  # This refuses an attention that is not here, before any download.
+        empty = empty_model(job, auto_class, copy.deepcopy(config))
+    if job.bits:
+        compute_dtype = weight_type(request.precision, config) if request.precision in ("bf16", "fp16") else empty.dtype
+        options["quantization_config"] = quantising.bitsandbytes_config(
+            empty, job.bits, compute_dtype, is_sharded=request.may_shard
+        )
+    if job.bits or quantising.is_stored_quantised(config):
+        options["device_map"] = {"": request.device}  # transformers would choose a device for itself.
+    model, report = pretrained.load_model(
+        auto_class, str(job.model), config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
+    quantising.keep_trainable(model)
+    return model, untrained_weights(report)
+
+
+def untrained_weights(report: dict[str, Any]) -> list[str]:
+    """Name the weights that `from_pretrained` found missing, or in another shape."""
+    resized = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+    return sorted({*report["missing_keys"], *resized})
+
+
+def set_padding_token(model: PreTrainedModel, tokenizer: Tokenizer) -> None:
+    """A classifier finds an example's last token by this id."""
     for settings in (model.config, getattr(model, "generation_config", None)):
         if settings is not None:
             settings.pad_token_id = tokenizer.pad_token_id
-    return LoadedModel(model, tokenizer, list(range(known, len(tokenizer))), untrained)
 
 
 def _probably_untrained(job: Job, model: PreTrainedModel) -> list[str]:
@@ -165,20 +244,20 @@ def longest_input(job: Job, loaded: LoadedModel) -> int:
     return job.max_length or int(min(loaded.tokenizer.model_max_length, limit))
 
 
-def _peft() -> ModuleType:
-    try:
-        return import_module("peft")
-    except ImportError as error:
-        raise SettingError("LoRA needs peft. Install anychip's `lora` extra.") from error
-
-
-def choose_trained_weights(job: Job, loaded: LoadedModel, peft_task: str) -> nn.Module:
-    """Return the model to train, with its lower layers frozen, and inside its adapters."""
-    lower = _lower_modules(job, loaded) if job.freeze_layers else []
-    model = _with_lora(job, loaded, peft_task) if job.lora else loaded.model
+def choose_trained_weights(job: Job, adapter: SavedAdapter | None, loaded: LoadedModel, peft_task: str) -> nn.Module:
+    """Return the model to train or evaluate, with its lower layers frozen, and inside its adapters."""
+    base = loaded.model
+    packed = quantising.layers_to_pack(base, job.bits) if base.device.type == "meta" else []
+    lower = _lower_modules(job, loaded) if job.freeze_layers and not job.eval_only else []
+    model: nn.Module = base
+    if adapter:
+        model = adapters.with_saved_adapter(base, adapter, trains=not job.eval_only)
+    elif job.lora and not job.eval_only:
+        model = adapters.with_lora(job, base, peft_task, loaded.untrained, loaded.new_tokens)
+    quantising.pack_empty_layers(packed, job.bits)
     for module in lower:
         module.requires_grad_(False)
-    if not any(weight.requires_grad for weight in model.parameters()):
+    if not job.eval_only and not any(weight.requires_grad for weight in model.parameters()):
         raise SettingError(f"--freeze-layers {job.freeze_layers} leaves nothing to train. Freeze fewer.")
     return model
 
@@ -201,50 +280,3 @@ def _lower_modules(job: Job, loaded: LoadedModel) -> list[nn.Module]:
         words = loaded.model.get_input_embeddings()
         embeddings = [module for module in embeddings if words not in set(module.modules())]
     return [*embeddings, *layers[: job.freeze_layers]]
-
-
-def _with_lora(job: Job, loaded: LoadedModel, task: str) -> nn.Module:
-    peft, model = _peft(), loaded.model
-    names = {module: name for name, module in model.named_modules()}
-    words, output = model.get_input_embeddings(), model.get_output_embeddings()
-    tables = [words] if output is None or output.weight is words.weight else [words, output]
-    # What starts at random must be trained in full, and saved with the adapters.
-    in_full = sorted({name.rpartition(".")[0] for name in loaded.untrained})
-    linear = [
-        name
-        for module, name in names.items()
-        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
-        and name.startswith(f"{names[model.base_model]}.")
-        and name not in in_full
-    ]
-    config = peft.LoraConfig(
-        task_type=task,
-        r=job.lora_rank,
-        lora_alpha=2 * job.lora_rank if job.lora_alpha is None else job.lora_alpha,
-        lora_dropout=job.lora_dropout,
-        target_modules=_targets(job.lora_targets, linear),
-        modules_to_save=in_full or None,
-        trainable_token_indices={names[table]: loaded.new_tokens for table in tables} if loaded.new_tokens else None,
-    )
-    with warnings.catch_warnings(), torch.device("meta") if model.device.type == "meta" else nullcontext():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it for each layer.
-        return cast(nn.Module, peft.get_peft_model(model, config))
-
-
-def _targets(asked: list[str] | None, linear: list[str]) -> list[str]:
-    if asked in (None, ["all-linear"]):
-        return linear
-    targets = [target.strip() for entry in asked or () for target in entry.split(",")]
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in linear):
-            kinds = sorted({name.rpartition(".")[2] for name in linear})
-            raise SettingError(f"--lora-targets has {target!r}, which the model lacks. It has: {', '.join(kinds)}.")
-    return targets
-
-
-def merged(base: PreTrainedModel, adapter: Path) -> PreTrainedModel:
-    """Merge saved adapters into an ordinary model, which loads without peft."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")
-        adapted = _peft().PeftModel.from_pretrained(base, str(adapter), torch_device="cpu")
-        return cast(PreTrainedModel, adapted.merge_and_unload())

@@ -11,10 +11,12 @@ from pathlib import Path
 from anychip.checkpoints import folders, history
 from anychip.checkpoints.lock import LOCK, locked
 from anychip.errors import AnychipError, CheckpointError, SettingError, describe
+from anychip.recipes.remedies import is_out_of_memory
+from anychip.recipes.saved_adapter import ADAPTER
+from anychip.recipes.settings.job import flag
 from anychip.recipes.settings.record import FILE_NAME, Record, read_record
 from anychip.recipes.settings.resolving import Settings
 
-ADAPTER = "adapter"
 # The Trainer locks the folder itself, and only while it trains. So the command's lock lies one level down.
 _CLAIM = "_anychip.command"
 _WILL_BE_WRITTEN = re.compile(
@@ -123,10 +125,12 @@ def check_folder(folder: Path, settings: Settings) -> None:
         )
     if settings["eval_only"] and earlier is not None and not earlier.settings.get("eval_only"):
         raise SettingError(f"{folder} holds a trained model, which overwriting would delete. Choose another folder.")
-    for name in ("model", "tokenizer"):
+    for name in ("model", "base_model", "tokenizer"):
         source = Path(settings[name] or "/").resolve()
-        if folder.resolve() == source or source in map(Path.resolve, checkpoints_in(folder)):
-            raise SettingError(f"Overwriting {folder} would delete the --{name} itself. Choose another --output-dir.")
+        if source in map(Path.resolve, (folder, folder / ADAPTER, *checkpoints_in(folder))):
+            raise SettingError(
+                f"Overwriting {folder} would delete the {flag(name)} itself. Choose another --output-dir."
+            )
     theirs = sorted(_contents(folder).keys() - set(earlier.files if earlier else ()))
     in_the_way = [folder / name for name in theirs if _WILL_BE_WRITTEN.fullmatch(name)]
     in_the_way += [saved / name for saved in checkpoints_in(folder) for name in folders.foreign_files(saved)]
@@ -164,9 +168,12 @@ def writing(what: str, folder: Path) -> Iterator[None]:
         again = (
             "run again with --resume-from-checkpoint auto" if has_checkpoint else "run again: there is no checkpoint"
         )
-        raise CheckpointError(
-            f"Cannot save {what} in {folder} ({describe(error)}). If the disk is full, free some space. Then {again}."
-        ) from error
+        remedy = "If the disk is full, free some space."
+        if is_out_of_memory(error):
+            remedy = "Memory ran out, so free some."
+        elif isinstance(error, PermissionError):
+            remedy = "Get permission to write there."
+        raise CheckpointError(f"Cannot save {what} in {folder} ({describe(error)}). {remedy} Then {again}.") from error
 
 
 @contextmanager

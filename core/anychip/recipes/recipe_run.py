@@ -16,13 +16,15 @@ from anychip.contracts import Collectives
 from anychip.errors import AnychipError, SettingError, warn
 from anychip.layout.together import failing_together
 from anychip.plan import Plan
-from anychip.recipes import models, output, refusals
+from anychip.recipes import adapters, final_save, merging, models, output, quantising, refusals
 from anychip.recipes.callbacks import AtTrainBegin, EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.splits import load_data
+from anychip.recipes.generated_samples import Sample, generate_samples, obstacle_to_generating
 from anychip.recipes.journal import Journal
 from anychip.recipes.optimizers import CYCLICAL, optimizer_for
 from anychip.recipes.recipe_trainer import RecipeTrainer
+from anychip.recipes.remedies import first_line
 from anychip.recipes.settings import job as jobs
 from anychip.recipes.settings.resolving import Settings, known_settings
 from anychip.recipes.settings.values import Given
@@ -42,6 +44,7 @@ class Outcome:
     #: The evaluation before training, if there was one.
     before: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
 
 
 @contextmanager
@@ -56,18 +59,30 @@ def _leader_first(world: Collectives) -> Iterator[None]:
 
 class Run:
     def __init__(self, settings: Settings) -> None:
-        """Refuses all that can be refused before anything is downloaded."""
-        self._settings, self._job = settings, settings.job
+        """Refuse all that can be refused before the model is downloaded."""
+        self._settings, self._adapter = settings, settings.find_adapter()
+        self._job = models.base_job(settings.job, self._adapter)
         jobs.check(self._job)
+        if self._job.bits:
+            quantising.require_bitsandbytes(self._job.bits)
+        if self._adapter or (self._job.lora and not self._job.eval_only):
+            adapters.import_peft()
         settings.derive(performance_metrics=True)
         args = settings.arguments()
         self._task = (CausalLM if self._job.task == jobs.CAUSAL else TextClassification)(self._job, args)
         refusals.check_arguments(self._task, args)
+        if self._adapter:
+            refusals.check_adapter(settings, self._adapter, self._task.peft_task)
         self._optimizer = optimizer_for(settings["optim"], args)
         self._runtime = choose_runtime(args, None, None, Plan())
         self._engine = engine_of(self._runtime)
         self._world = self._runtime.collectives
         self._watcher, self._progress = refusals.Watcher(), Progress()
+        self._merge: merging.Merge | None = None
+        may_shard = self._world.size > 1 and bool(self._engine.mesh.fully_shard or settings["layout"])
+        self._request = models.ModelRequest(
+            self._job, self._adapter, self._runtime.device, self._engine.precision.name, may_shard
+        )
 
     def _take_place(self, until: ExitStack) -> None:
         settings = self._settings
@@ -87,13 +102,18 @@ class Run:
         folder, wanted = output.choose_folder(self._settings), output.wanted_checkpoint(self._settings)
         if not self._job.dry_run:
             until.enter_context(output.claimed(folder, is_ours=not (self._settings["output_dir"] or wanted)))
-        try:
+        with self._warning_in_a_dry_run():
             output.check_folder(folder, self._settings)
+        return folder, output.continues_run(folder, self._settings)
+
+    @contextmanager
+    def _warning_in_a_dry_run(self) -> Iterator[None]:
+        try:
+            yield
         except SettingError as refusal:
             if not self._job.dry_run:
                 raise
             warn(f"The run itself would be refused: {refusal}")
-        return folder, output.continues_run(folder, self._settings)
 
     def _arguments(self) -> Any:
         job = self._job
@@ -129,9 +149,10 @@ class Run:
         self._data = load_data(job, self._task.columns, cache)
         refusals.check_evaluation(self._settings, self._args, self._data)
         set_seed(self._args.seed)
-        self._loaded = self._task.load(self._data)
-        if job.eval_only and self._loaded.untrained:
-            warn(f"The model has no trained {self._loaded.untrained[0]}, so it only guesses.")
+        self._loaded = self._task.load(self._data, self._request)
+        self._check_untrained_weights()
+        if not job.eval_only:
+            self._check_final_save()
 
         parts = self._data.parts()
         record.data = {
@@ -153,9 +174,31 @@ class Run:
         wanted = [part for part in parts if part == "eval" or not job.eval_only]
         self._sets = {part: self._task.encode(parts[part], self._loaded, cache) for part in wanted}
 
+    def _check_untrained_weights(self) -> None:
+        adapter, untrained = self._adapter, self._loaded.untrained
+        untrained = adapters.left_untrained(adapter, untrained) if adapter else untrained
+        if untrained and self._job.eval_only:
+            warn(f"The model has no trained {untrained[0]}, so it only guesses.")
+        elif untrained and adapter:
+            raise SettingError(
+                f"The adapter {adapter.folder} has no {untrained[0]}, which would stay random. Make a model of it with "
+                "`anychip merge`, and give that as --model."
+            )
+
+    def _check_final_save(self) -> None:
+        job, model = self._job, self._loaded.model
+        final_save.rehearse(self._loaded)
+        if job.merge and self._world.rank == 0:
+            needed = final_save.weight_bytes(model, models.weight_type(job.dtype, model.config))
+            if not self._resumes:  # An earlier run's model is removed first.
+                needed -= sum(file.stat().st_size for file in self._folder.glob("model*.safetensors"))
+            with self._warning_in_a_dry_run():
+                otherwise = " --no-merge saves only the adapter." if job.lora else ""
+                final_save.require_room(self._folder, needed, "the trained model", otherwise)
+
     def _build_trainer(self) -> RecipeTrainer:
         job, args, loaded = self._job, self._args, self._loaded
-        model = loaded.model if job.eval_only else models.choose_trained_weights(job, loaded, self._task.peft_task)
+        model = models.choose_trained_weights(job, self._adapter, loaded, self._task.peft_task)
         callbacks = [self._watcher, self._journal, EvaluateLastStep()]
         if not self._settings.given.keys() & {"logging_steps", "logging_strategy"}:
             callbacks.append(FrequentLogs())
@@ -175,7 +218,10 @@ class Run:
         )
         trainer.cyclical = self._settings["lr_scheduler_type"] == CYCLICAL
         trainer.reports_perplexity = job.task == jobs.CAUSAL and not job.has_choice_head
-        trainer.merge_adapters = self._merge_adapters if job.lora else None
+        if job.lora and not job.eval_only:
+            classifies = job.task == jobs.CLASSIFY
+            trainer.base_settings = models.base_settings(self._request, loaded.model.config, classifies=classifies)
+            trainer.after_final_adapter = self._merge_adapters
         if trainer.pop_callback(ProgressCallback) is not None:
             trainer.add_callback(self._progress)
         self._journal.trainer = trainer
@@ -193,7 +239,12 @@ class Run:
                 plan.record({"train": "training rows", "eval": "evaluation rows"}[part], len(self._sets[part]), reason)
         if not self._job.eval_only:
             trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-            plan.record("trained weights", trained, f"of {sum(weight.numel() for weight in model.parameters())}")
+            plan.record("trained weights", trained, f"of {quantising.count_weights(model)}")
+        dtype = str(models.weight_type(self._job.dtype, self._loaded.model.config)).removeprefix("torch.")
+        quantised = f"; the blocks' linear layers are in {self._job.bits} bits" if self._job.bits else ""
+        under = f", under the adapter {self._adapter.folder}" if self._adapter else ""
+        plan.record("weights", dtype, f"of {self._job.model or 'a new model'}{under}{quantised}")
+        plan.record("columns", ", ".join(each.name for each in self._task.columns.values()), self._task.reading)
 
     def _dry_run(self) -> Outcome:
         args = self._args
@@ -227,7 +278,19 @@ class Run:
             outcome.metrics.update(found := self._evaluate(trainer))
             with self._saving("the evaluation's results"):
                 trainer.save_metrics("eval", found)
+        if self._job.task == jobs.CAUSAL and self._job.samples and self._leads:
+            self._generate(trainer, outcome)
         return outcome
+
+    def _generate(self, trainer: RecipeTrainer, outcome: Outcome) -> None:
+        placed, examples = self._engine.as_it_is(trainer.model), self._sets.get("eval", self._sets.get("train"))
+        if not (obstacle := obstacle_to_generating(self._job, placed)):
+            try:
+                outcome.samples = generate_samples(placed, self._loaded.tokenizer, examples, self._job.samples)
+            except Exception as error:  # The model is saved, and a run must not fail for its summary.
+                obstacle = f"generating failed ({first_line(error)})"
+        if obstacle:
+            outcome.notes.append(f"There are no samples, since {obstacle}.")
 
     @contextmanager
     def _saving(self, what: str) -> Iterator[None]:
@@ -244,6 +307,8 @@ class Run:
                 trainer.save_state()
                 outcome.metrics.update(metrics)
         self._describe_training(trainer.state, outcome)
+        if self._merge:
+            outcome.notes.append(self._merge.describe())
 
     def _evaluate(self, trainer: RecipeTrainer) -> dict[str, float]:
         logs, keeps_best = list(trainer.state.log_history), self._args.load_best_model_at_end
@@ -263,10 +328,9 @@ class Run:
             best = self._args.metric_for_best_model
             outcome.notes.append(f"Kept the model with the best {best}, from {Path(state.best_model_checkpoint).name}.")
 
-    def _merge_adapters(self, adapters: Path) -> None:
-        if self._leads:
-            # The model in training may be sharded, so the adapters are merged into a fresh one.
-            set_seed(self._args.seed)
-            fresh = self._task.load(self._data)
-            models.merged(fresh.model, adapters).save_pretrained(self._folder)
-            fresh.tokenizer.save_pretrained(self._folder)
+    def _merge_adapters(self) -> None:
+        """Merge from the files, since the model in training may be sharded or quantised."""
+        if self._leads and self._job.merge:
+            self._merge = merging.merge_into_run_folder(self._folder, trust_remote_code=self._job.trust_remote_code)
+        elif self._leads and "config.json" in self._journal.record.files:  # It is from before the run was resumed.
+            merging.remove_merged_model(self._folder)

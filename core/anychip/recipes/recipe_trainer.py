@@ -10,7 +10,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from anychip.attributes import replaced
 from anychip.recipes.optimizers import cyclical_schedule
-from anychip.recipes.output import ADAPTER
+from anychip.recipes.saved_adapter import ADAPTER, BaseSettings
 from anychip.trainer import Trainer
 
 
@@ -18,19 +18,24 @@ class RecipeTrainer(Trainer):
     cyclical = False
     #: The evaluation loss is a mean over tokens, whose exponent is the perplexity.
     reports_perplexity = False
-    #: Given the folder with the saved adapters, writes the output folder's model.
-    merge_adapters: Callable[[Path], None] | None = None
+    #: Saved beside each adapter, if adapters are trained.
+    base_settings: BaseSettings | None = None
+    #: Called when the final adapter has been saved, to bring the output folder's model in line with it.
+    after_final_adapter: Callable[[], None]
     _resume_is_marked = False
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        if output_dir is not None or self.merge_adapters is None:
+        if self.base_settings is None:
             super().save_model(output_dir, _internal_call)
-        elif self.args.push_to_hub and not _internal_call:
+        elif output_dir is None and self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")  # It saves first.
         else:
-            adapters = Path(str(self.args.output_dir), ADAPTER)
-            super().save_model(adapters, _internal_call=True)
-            self.merge_adapters(adapters)
+            folder = Path(output_dir or Path(str(self.args.output_dir), ADAPTER))
+            super().save_model(folder, _internal_call=True)
+            if self.args.should_save and self._has_results:
+                self.base_settings.write(folder)
+            if output_dir is None:
+                self.after_final_adapter()
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Mark the first log of training after a resume, for the curves."""

@@ -7,6 +7,8 @@ from transformers import TrainerCallback, TrainingArguments
 
 from anychip.errors import AnychipError, SettingError, describe, warn
 from anychip.recipes.data.splits import Data
+from anychip.recipes.remedies import remedy_for
+from anychip.recipes.saved_adapter import SavedAdapter
 from anychip.recipes.settings.job import flag
 from anychip.recipes.settings.record import Record
 from anychip.recipes.settings.resolving import Settings
@@ -14,12 +16,13 @@ from anychip.recipes.tasks.base import Task
 
 _CHOOSE_THE_DATA = (
     *("task", "train_file", "eval_file", "dataset", "dataset_config", "train_split", "eval_split", "eval_fraction"),
-    *("encoding", "regression", "decimal_mark", "distractor_columns", "eval_only"),
+    *("encoding", "regression", "decimal_mark", "distractor_columns", "eval_only", "tools"),
 )
 # The Trainer cannot see that these have changed since a checkpoint.
 _DEFINE_THE_RUN = (
     *("model", "model_revision", "model_config", "config_overrides", "tokenizer", "special_tokens", "max_length"),
     *("separator", "chat_template", "split_seed", "lora_alpha", "lora_dropout", "lm_loss_weight", "choice_loss_weight"),
+    *("base_model", "dtype", "load_in_4bit", "load_in_8bit", "attn_implementation"),
 )
 
 
@@ -44,6 +47,28 @@ def check_arguments(task: Task, args: TrainingArguments) -> None:
         raise SettingError("Early stopping needs evaluations. Give --eval-strategy epoch or steps.")
     if best and args.save_strategy == "no":
         warn("With --save-strategy no, the last model is kept and not the best.")
+
+
+def check_adapter(settings: Settings, adapter: SavedAdapter, peft_task: str) -> None:
+    """Refuse settings that a saved adapter cannot take on, and warn if its base was quantised in another way."""
+    job, stored, name = settings.job, adapter.config, f"The adapter {adapter.folder}"
+    merge_first = "make a model of it with `anychip merge`, and give that as --model"
+    if stored.get("task_type") not in (None, peft_task):
+        raise SettingError(f"{name} is for {stored['task_type']}. Change --task, or {merge_first}.")
+    if adapter.base_settings and (bits := adapter.base_settings.bits) != job.bits:
+        then, remedy = (f"a {bits}-bit", f"give --load-in-{bits}bit") if bits else ("an unquantised", "do not quantise")
+        warn(f"{name} was trained on {then} base model. For the same scores, {remedy}.")
+    if job.eval_only:
+        return
+    if not job.lora:
+        raise SettingError(f"{name} is trained further as it is. Drop --no-lora, or {merge_first}.")
+    for setting, key in {"lora_rank": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}.items():
+        if setting in settings.given and settings[setting] != stored.get(key):
+            raise SettingError(f"{name} has {flag(setting)} {stored.get(key)}. Drop that flag, or {merge_first}.")
+    if job.lora_targets not in (None, ["all-linear"]):
+        asked = {target.strip() for entry in job.lora_targets or () for target in entry.split(",")}
+        if asked != set(stored.get("target_modules") or ()):
+            raise SettingError(f"{name} adapts other layers than --lora-targets. Drop that flag, or {merge_first}.")
 
 
 def check_evaluation(settings: Settings, args: TrainingArguments, data: Data) -> None:
@@ -103,6 +128,5 @@ def explaining_set_up(watcher: Watcher) -> Iterator[None]:
     except Exception as error:
         if watcher.stepped or isinstance(error, AnychipError):
             raise
-        raise SettingError(
-            f"Training could not start. {describe(error)}\nCheck the flag that this is about."
-        ) from error
+        remedy = remedy_for(error) or "Check the flag that this is about."
+        raise SettingError(f"Training could not start. {describe(error)}\n{remedy}") from error

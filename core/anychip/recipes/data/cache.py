@@ -16,7 +16,7 @@ import xxhash
 from anychip.errors import DataError
 
 #: Part of every key. Raise it when the same input comes to give other rows or tokens.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 #: Some rows of a table, by column.
 Batch = dict[str, list[Any]]
@@ -34,6 +34,8 @@ class TableFacts(TypedDict, total=False):
     cut: int
     #: Examples with no token to predict.
     dropped: int
+    #: Chats whose tools the template left out.
+    unseen_tools: int
 
 
 @dataclass(frozen=True)

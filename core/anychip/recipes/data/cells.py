@@ -18,13 +18,14 @@ LONGEST_ROW = 2**22
 Row = tuple[int, list[object]]
 
 _BROKEN_PAIR = re.compile("[\ud800-\udfff]")
-_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 @dataclass(frozen=True)
 class Column:
     name: str
-    kind: Literal["text", "label", "number", "texts", "messages"] = "text"
+    kind: Literal["text", "label", "number", "texts", "messages", "prompt", "completion", "tools"] = "text"
+    #: A source or a row may lack it, and then has an empty text there.
+    is_optional: bool = False
 
 
 class JsonNumber(str):
@@ -49,15 +50,16 @@ def simplified(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
-def find_column(column: str, names: Sequence[str], where: str) -> str:
-    """Return the name that a column has in the file, where case and spaces may differ."""
+def find_column(wanted: Column, names: Sequence[str], where: str) -> str | None:
+    """Return the name that a column has in the file, where case and spaces may differ, or `None` if it may lack it."""
+    column = wanted.name
     matches = [n for n in names if n == column] or [n for n in names if simplified(n) == simplified(column)]
     if len(matches) > 1:
         raise DataError(f"{where} has the column {column!r} {len(matches)} times. Rename all but one.")
-    if not matches:
+    if not (matches or wanted.is_optional):
         listed = ", ".join(f"{name[:60]!r}" for name in names[:50])
         raise DataError(f"{where} has no column {column!r}.{suggestion(column, names)} Its columns are: {listed}.")
-    return matches[0]
+    return matches[0] if matches else None
 
 
 def is_blank(value: object) -> bool:
@@ -88,38 +90,6 @@ def as_texts(value: object) -> list[str]:
     if isinstance(value, list) and not value:
         raise UnusableValue("an empty list")
     return [as_text(item) for item in (value if isinstance(value, list) else [value])]
-
-
-def as_messages(value: object) -> str:
-    """Return a chat as JSON text, since its messages may have any further keys."""
-    shape = 'Give a list such as [{"role": "user", "content": ...}, {"role": "assistant", "content": ...}].'
-    try:
-        messages = json.loads(as_text(value)) if isinstance(value, str) or value is None else value
-    except (json.JSONDecodeError, RecursionError):
-        raise UnusableValue("text that is not JSON", shape) from None
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise UnusableValue("no list of messages", shape)
-    tidy = []
-    for message in messages:
-        role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-        if not isinstance(role, str) or not (isinstance(content, str) or message.get("tool_calls")):
-            raise UnusableValue("a message without a role and a text", shape)
-        role = role.strip().lower()
-        named = ("role", "content", "from", "value")
-        others = {key: _with_numbers(item) for key, item in message.items() if item is not None and key not in named}
-        tidy.append({"role": _ROLES.get(role, role), "content": content or "", **dict(sorted(others.items()))})
-    if not any(message["role"] == "assistant" for message in tidy):
-        raise UnusableValue("no message from the assistant", "Add the answer to learn, or remove the row.")
-    return as_text(json.dumps(tidy, ensure_ascii=False, default=str))
-
-
-def _with_numbers(value: object) -> object:
-    """Turn each `JsonNumber` back into a number, as a tool's arguments need."""
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    return json.loads(value) if isinstance(value, JsonNumber) else value
 
 
 _NUMBERS = {

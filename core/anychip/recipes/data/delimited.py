@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from anychip.errors import DataError
-from anychip.recipes.data.cells import LONGEST_ROW, Row, find_column, simplified, too_long
+from anychip.recipes.data.cells import LONGEST_ROW, Column, Row, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
 
 _DELIMITERS = (",", "\t", ";", "|")
@@ -43,10 +43,10 @@ class CsvHeader:
     spaced: bool
 
 
-def find_header(path: Path, encoding: str, columns: Sequence[str]) -> CsvHeader | None:
+def find_header(path: Path, encoding: str, columns: Sequence[Column]) -> CsvHeader | None:
     """Find the first line that names all the columns, or else the likeliest. Titles may stand above it."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW + 1))
-    wanted = set(map(simplified, columns))
+    wanted = {simplified(column.name) for column in [each for each in columns if not each.is_optional] or columns}
     delimiters = sorted(_DELIMITERS, key=lambda mark: mark != "\t") if ".tsv" in path.name.lower() else _DELIMITERS
     lines = ((number, line) for number, line in enumerate(lines_of(path, encoding), start=1) if line.strip())
     best: tuple[tuple[int, bool], CsvHeader] | None = None
@@ -92,13 +92,15 @@ def _wrong_width(path: Path, line: int, values: int, header: CsvHeader) -> DataE
     )
 
 
-def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: CsvHeader | None) -> Iterator[Row]:
+def delimited_rows(path: Path, encoding: str, columns: Sequence[Column], header: CsvHeader | None) -> Iterator[Row]:
     """Yield the rows under the header, and refuse one whose values may have shifted."""
     if header is None:
         return
     names, delimiter = header.names, header.delimiter
-    places = [names.index(find_column(column, names, f"{path}, line {header.line},")) for column in columns]
-    last, first_name = max(places), names[places[0]]
+    found = [find_column(column, names, f"{path}, line {header.line},") for column in columns]
+    places = [None if name is None else names.index(name) for name in found]
+    present = [place for place in places if place is not None] or [0]
+    first, last = present[0], max(present)
 
     def body() -> Iterator[str]:
         return islice(lines_of(path, encoding), header.line, None)
@@ -125,8 +127,8 @@ def delimited_rows(path: Path, encoding: str, columns: Sequence[str], header: Cs
             if last < len(names) - 1 and len(first_with_width) > 1:
                 raise _wrong_width(path, first_with_width[max(first_with_width)], max(first_with_width), header)
             # Files that were joined repeat their header.
-            if cells[places[0]].strip() != first_name or [cell.strip() for cell in cells[: len(names)]] != names:
-                yield start, [cells[place] for place in places]
+            if cells[first].strip() != names[first] or [cell.strip() for cell in cells[: len(names)]] != names:
+                yield start, [None if place is None else cells[place] for place in places]
     except csv.Error as error:
         if "field limit" in str(error):
             raise too_long(f"{path}, line {line},") from error

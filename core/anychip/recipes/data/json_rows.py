@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TextIO
 
 from anychip.errors import DataError
-from anychip.recipes.data.cells import LONGEST_ROW, JsonNumber, Row, find_column, simplified, too_long
+from anychip.recipes.data.cells import LONGEST_ROW, Column, JsonNumber, Row, find_column, simplified, too_long
 from anychip.recipes.decoding import open_text
 
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -131,11 +131,14 @@ def _values(scanner: _JsonScanner, columns: Sequence[str]) -> Iterator[tuple[int
         raise scanner.invalid("more follows the list of rows", scanner.line)
 
 
-def json_rows(path: Path, encoding: str, columns: Sequence[str]) -> Iterator[Row]:
+def json_rows(path: Path, encoding: str, columns: Sequence[Column]) -> Iterator[Row]:
+    names = [column.name for column in columns]
     with open_text(path, encoding) as file:
-        for line, row in _values(_JsonScanner(path, file), columns):
+        for line, row in _values(_JsonScanner(path, file), names):
             if not isinstance(row, dict):
-                raise DataError(f'{path}, line {line}, is not an object. Give each row as {{"{columns[0]}": ...}}.')
+                raise DataError(f'{path}, line {line}, is not an object. Give each row as {{"{names[0]}": ...}}.')
             if row:
-                keys = [c if c in row else find_column(c, list(row), f"{path}, line {line},") for c in columns]
-                yield line, [row[key] for key in keys]
+                keys = [
+                    c.name if c.name in row else find_column(c, list(row), f"{path}, line {line},") for c in columns
+                ]
+                yield line, [row.get(key) for key in keys]

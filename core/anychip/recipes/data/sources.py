@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow as pa
@@ -13,10 +14,11 @@ import pyarrow.parquet as pq
 import xxhash
 
 from anychip.errors import DataError, describe, suggestion
-from anychip.recipes.data.cells import Row, find_column
+from anychip.recipes.data.cells import Column, Row, find_column
 from anychip.recipes.data.delimited import delimited_rows, find_header, text_rows
 from anychip.recipes.data.json_rows import json_rows
 from anychip.recipes.decoding import chunks_of, find_encoding
+from anychip.recipes.remedies import remedy_for
 
 _FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), "delimited"),
@@ -30,8 +32,8 @@ _ROWS_AT_ONCE = 1000
 @dataclass(frozen=True)
 class RowSource:
     name: str
-    #: Changes when the contents do.
-    key: object
+    #: Gives what changes when the contents do.
+    key: Callable[[], object]
     rows: Callable[[], Iterator[Row]]
     #: What a row's number counts.
     unit: str = "line"
@@ -49,16 +51,20 @@ def _hash_of(files: Iterable[Path]) -> str:
     return found.hexdigest()
 
 
-def file_source(path: Path, columns: Sequence[str], declared_encoding: str | None) -> RowSource:
+def file_source(path: Path, columns: Sequence[Column], declared_encoding: str | None) -> RowSource:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix not in _FORMATS and path.exists():
         raise DataError(f"Cannot tell the format of {path} from its name. Use one of: {', '.join(_FORMATS)}.")
-    contents = _hash_of([path])
+    if not path.is_file():
+        next(chunks_of(path))  # It says why the path cannot be read.
     if _FORMATS[suffix] == "parquet":
-        return RowSource(str(path), contents, partial(_parquet_rows, path, columns), "row")
+        return RowSource(str(path), partial(_hash_of, [path]), partial(_parquet_rows, path, columns), "row")
     remedy = "Save the file as UTF-8, or name its encoding with --encoding."
     encoding = find_encoding(path, declared_encoding, remedy)
-    key = [contents, suffix, encoding]
+
+    def key() -> object:
+        return [_hash_of([path]), suffix, encoding]
+
     if _FORMATS[suffix] == "json":
         return RowSource(str(path), key, partial(json_rows, path, encoding, columns))
     if _FORMATS[suffix] == "text" and len(columns) == 1:
@@ -69,31 +75,44 @@ def file_source(path: Path, columns: Sequence[str], declared_encoding: str | Non
     return RowSource(str(path), key, rows, points_are_decimal=header is None or header.delimiter != ";")
 
 
-def _parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
     try:
         with pq.ParquetFile(path) as file:
             names = [find_column(column, file.schema_arrow.names, str(path)) for column in columns]
+            present = list(dict.fromkeys(filter(None, names)))
             described = b"huggingface" in (file.schema_arrow.metadata or {})
             features = datasets.Features.from_arrow_schema(file.schema_arrow) if described else datasets.Features()
-            yield from _arrow_rows(file.iter_batches(_ROWS_AT_ONCE, columns=list(set(names))), names, features)
+            yield from _arrow_rows(file.iter_batches(_ROWS_AT_ONCE, columns=present), names, features)
     except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
         raise DataError(f"{path} is not a complete Parquet file ({describe(error)}). Save it again.") from error
 
 
 def _arrow_rows(
-    batches: Iterator[pa.RecordBatch | pa.Table], names: list[str], features: datasets.Features
+    batches: Iterator[pa.RecordBatch | pa.Table], names: list[str | None], features: datasets.Features
 ) -> Iterator[Row]:
     number = 1
     for batch in batches:
-        columns = []
-        for name in names:
-            values = batch[name].to_pylist()
-            if isinstance(features.get(name), datasets.ClassLabel):
-                # Test splits hide their labels as -1.
-                values = list(map(dict(enumerate(features[name].names)).get, values))
-            columns.append(values)
+        columns = [[None] * len(batch) if name is None else _values(batch[name], name, features) for name in names]
         yield from enumerate(map(list, zip(*columns, strict=True)), start=number)
         number += len(batch)
+
+
+def _values(column: pa.Array | pa.ChunkedArray, name: str, features: datasets.Features) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    if isinstance(features.get(name), datasets.ClassLabel):
+        return list(map(dict(enumerate(features[name].names)).get, values))  # Test splits hide their labels as -1.
+    if pa.types.is_nested(column.type):
+        values = list(map(_without_nulls, values))
+        # `datasets` stores objects of differing shapes as JSON text.
+        return features.decode_column(values, name) if name in features else values
+    return values
+
+
+def _without_nulls(value: object) -> object:
+    """A table gives each object the keys of all the others in its column, and fills them with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def open_splits(name: str, config: str | None) -> dict[str | None, datasets.Dataset]:
@@ -105,20 +124,24 @@ def open_splits(name: str, config: str | None) -> dict[str | None, datasets.Data
     try:
         found = datasets.load_from_disk(str(path)) if local else datasets.load_dataset(name, config)
     except Exception as error:  # The Hub, the network and each format have errors of their own.
-        raise DataError(f"Cannot load the data set {name!r} ({describe(error)}). Check its name.") from error
+        remedy = remedy_for(error) or ("Save it again." if local else "Check its name, and --dataset-config.")
+        raise DataError(f"Cannot load the data set {name!r} ({describe(error)}). {remedy}") from error
     return {None: found} if isinstance(found, datasets.Dataset) else dict(found)
 
 
 def split_source(
-    name: str, splits: dict[str | None, datasets.Dataset], split: str, columns: Sequence[str]
+    name: str, splits: dict[str | None, datasets.Dataset], split: str, columns: Sequence[Column]
 ) -> RowSource:
     if split not in splits and None not in splits:
         choices = list(map(str, splits))
         raise DataError(f"{name} has no split {split!r}.{suggestion(split, choices)} Its splits are: {choices}.")
     table, shown = (splits[None], name) if None in splits else (splits[split], f"{name}, split {split}")
     names = [find_column(column, table.column_names, shown) for column in columns]
-    chosen = table.select_columns(list(dict.fromkeys(names))).with_format("arrow")
+    chosen = table.select_columns(list(dict.fromkeys(filter(None, names)))).with_format("arrow")
     files = [Path(file["filename"]) for file in table.cache_files]
-    # A table without files has nothing to know it by.
-    key = [_hash_of(files) if files else uuid.uuid4().hex, repr(chosen.features), len(table)]
+
+    def key() -> object:
+        # A table without files has nothing to know it by.
+        return [_hash_of(files) if files else uuid.uuid4().hex, repr(chosen.features), len(table)]
+
     return RowSource(shown, key, lambda: _arrow_rows(chosen.iter(_ROWS_AT_ONCE), names, table.features), "row")

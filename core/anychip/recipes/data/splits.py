@@ -1,7 +1,8 @@
 """Decides which examples are trained on and which are evaluated on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,15 @@ from numpy.typing import NDArray
 
 from anychip.errors import DataError, SettingError, warn
 from anychip.recipes.data.cache import Cache
-from anychip.recipes.data.cells import Column
+from anychip.recipes.data.cells import Column, is_blank
 from anychip.recipes.data.sources import RowSource, file_source, open_splits, split_source
-from anychip.recipes.data.tables import Examples, read_examples
+from anychip.recipes.data.tables import Examples, joined, read_examples
 from anychip.recipes.settings.job import Job, flag
 
 _EVALUATION_SPLITS = ("validation", "valid", "dev", "eval")
 _USUAL_FRACTION = 0.1
-_INPUTS = ("text", "text_pair", "prompt", "messages")
+_ROWS_SEARCHED = 100
+_INPUTS = ("text", "text_pair", "prompt", "messages", "instruction", "input")
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,30 @@ class Data:
 def load_data(job: Job, columns: Mapping[str, Column], cache: Cache) -> Data:
     _require_distinct(columns)
     held_out = None
-    if (source := _evaluation_source(job, _names(columns))) is not None:
+    if (source := _evaluation_source(job, list(columns.values()))) is not None:
         held_out = read_examples(source, columns, cache, job.decimal_mark)
     train = None
-    if (name := job.train_file or job.dataset) and not (job.eval_only and held_out is not None):
+    if (names := _training_names(job)) and not (job.eval_only and held_out is not None):
         if job.group_column and held_out is None:
             columns = {**columns, "group": Column(job.group_column, "label")}
-        source = _source(job, name, job.train_split, _names(columns), is_file=not job.dataset)
-        train = read_examples(source, columns, cache, job.decimal_mark)
+        sources = (_training_source(job, name, list(columns.values())) for name in names)
+        train = joined([read_examples(source, columns, cache, job.decimal_mark) for source in sources])
         if held_out is None and job.eval_fraction != 0:
             train, held_out = _hold_out(job, train, by_label=columns.get("label") == Column(job.label_column, "label"))
     return Data(_capped(train, job, "max_train_rows"), _capped(held_out, job, "max_eval_rows"))
 
 
-def _names(columns: Mapping[str, Column]) -> list[str]:
-    return [column.name for column in columns.values()]
+def first_row(job: Job, names: Iterable[str]) -> dict[str, object]:
+    """Return the values that the data's first row has in any of these columns."""
+    columns = [Column(name, is_optional=True) for name in names]
+    source = _evaluation_source(job, columns) if job.eval_only else None
+    source = source or _training_source(job, _training_names(job)[0], columns)
+    rows = (values for _, values in islice(source.rows(), _ROWS_SEARCHED) if not all(map(is_blank, values)))
+    return {column.name: value for column, value in zip(columns, next(rows, []), strict=False) if value is not None}
+
+
+def _training_names(job: Job) -> list[str]:
+    return [job.dataset] if job.dataset else job.train_files
 
 
 def _require_distinct(columns: Mapping[str, Column]) -> None:
@@ -62,16 +73,16 @@ def _require_distinct(columns: Mapping[str, Column]) -> None:
             raise SettingError(f"The {other} and the {use} are both the column {column.name!r}. Name two columns.")
 
 
-def _source(job: Job, name: str, split: str, columns: list[str], *, is_file: bool) -> RowSource:
-    if is_file and not Path(name).expanduser().is_dir():
+def _training_source(job: Job, name: str, columns: list[Column]) -> RowSource:
+    if not job.dataset and not Path(name).expanduser().is_dir():
         return file_source(Path(name).expanduser(), columns, job.encoding)
-    return split_source(name, open_splits(name, job.dataset_config), split, columns)
+    return split_source(name, open_splits(name, job.dataset_config), job.train_split, columns)
 
 
-def _evaluation_source(job: Job, columns: list[str]) -> RowSource | None:
+def _evaluation_source(job: Job, columns: list[Column]) -> RowSource | None:
     if job.eval_file and not Path(job.eval_file).is_dir():
         return file_source(Path(job.eval_file).expanduser(), columns, job.encoding)
-    name = job.eval_file or job.dataset or job.train_file or ""
+    name = job.eval_file or _training_names(job)[0]
     splits = open_splits(name, job.dataset_config) if job.dataset or Path(name).is_dir() else {}
     if job.eval_split and not any(splits):
         raise SettingError(f"--eval-split is {job.eval_split!r}, but {name} has no splits. Give --eval-file.")

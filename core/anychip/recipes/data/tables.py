@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from anychip.errors import DataError, warn
-from anychip.recipes.data import cells
+from anychip.recipes.data import cells, chat_cells
 from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
 from anychip.recipes.data.sources import RowSource
@@ -26,7 +26,10 @@ _READERS: dict[str, Callable[[object], object]] = {
     "text": cells.as_text,
     "label": cells.as_label,
     "texts": cells.as_texts,
-    "messages": cells.as_messages,
+    "messages": chat_cells.as_chat,
+    "prompt": chat_cells.as_prompt,
+    "completion": chat_cells.as_completion,
+    "tools": chat_cells.as_tools,
 }
 
 
@@ -64,7 +67,7 @@ def read_examples(
     source: RowSource, columns: Mapping[str, Column], cache: Cache, decimal_mark: str | None = None
 ) -> Examples:
     schema = {use: _STORED_AS.get(column.kind, pa.string()) for use, column in columns.items()}
-    key = ["rows", source.key, list(columns.items()), decimal_mark]
+    key = ["rows", source.key(), list(columns.items()), decimal_mark]
     table, facts = cache.table(key, schema, partial(_batches, source, columns, decimal_mark))
     if facts["blank"]:
         warn(f"{facts['blank']} rows of {source.name} have no text, and are left out.")
@@ -73,10 +76,25 @@ def read_examples(
     return Examples(source.name, table, facts["fingerprint"], source.continuous, np.ones(len(table), dtype=bool))
 
 
+def joined(parts: list[Examples]) -> Examples:
+    """Put the examples of several files one after another."""
+    first, *others = parts
+    if not others:
+        return first
+    if odd := next((part for part in others if part.continuous != first.continuous), None):
+        raise DataError(f"Of {first.name} and {odd.name}, one is running text and one a table. Give one kind.")
+    name = f"{first.name} and {others[0].name if len(others) == 1 else f'{len(others)} more files'}"
+    table = datasets.concatenate_datasets([part.table for part in parts])
+    fingerprint = xxhash.xxh3_128_hexdigest("".join(part.fingerprint for part in parts).encode())
+    return Examples(name, table, fingerprint, first.continuous, np.ones(len(table), dtype=bool))
+
+
 def _batches(source: RowSource, columns: Mapping[str, Column], mark: str | None, facts: TableFacts) -> Iterator[Batch]:
     fingerprint, empty = xxhash.xxh3_128(), True
+    has_gaps = any(column.is_optional for column in columns.values())
     for rows in _in_batches(_checked(source, list(columns.values()), mark, facts)):
-        fingerprint.update(f"{json.dumps(rows, separators=(',', ':'))[1:-1]},".encode())
+        read = [[value for value in row if value != ""] for row in rows] if has_gaps else rows
+        fingerprint.update(f"{json.dumps(read, separators=(',', ':'))[1:-1]},".encode())
         empty = False
         yield dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))
     if empty:
@@ -110,6 +128,8 @@ def _checked(
 
 
 def _reader(source: RowSource, place: int, column: Column, mark: str | None) -> Callable[[object], object]:
+    if column.is_optional:
+        return lambda value: "" if cells.is_blank(value) else _READERS[column.kind](value)
     if column.kind != "number":
         return _READERS[column.kind]
     mark = mark or cells.find_decimal_mark(raw[place] for _, raw in source.rows())

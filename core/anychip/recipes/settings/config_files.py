@@ -3,7 +3,8 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -27,7 +28,7 @@ MOST_FILES = 32
 
 #: Settings that may name a file or folder.
 PATHS = (
-    *("train_file", "eval_file", "dataset", "model", "model_config", "tokenizer", "chat_template"),
+    *("train_file", "eval_file", "dataset", "model", "base_model", "model_config", "tokenizer", "chat_template"),
     *("deepspeed", "fsdp_config", "accelerator_config"),
 )
 _SHORT_NAMES = {
@@ -69,9 +70,17 @@ def _layers(path: Path, heirs: tuple[Path, ...], files: Iterator[int]) -> Iterat
             raise SettingError(f"extends in {extends.source} is {parent!r}. Give a file's path, or a list of them.")
         yield from _layers(_beside(path, parent) or path.parent / parent, (*heirs, path), files)
     for name in layer.keys() & PATHS:
-        if isinstance(value := layer[name].value, str) and (found := _beside(path, value)):
-            layer[name] = layer[name].with_value(str(found))
+        layer[name] = with_paths(layer[name], partial(_beside, path))
     yield layer
+
+
+def with_paths(given: Given, find: Callable[[str], Path | None]) -> Given:
+    """Replace a setting's name, or each in its list, by the path that is found for it."""
+
+    def found(value: object) -> object:
+        return str(path) if isinstance(value, str) and (path := find(value)) else value
+
+    return given.with_value(list(map(found, given.value)) if isinstance(given.value, list) else found(given.value))
 
 
 def _beside(config: Path, name: str) -> Path | None:

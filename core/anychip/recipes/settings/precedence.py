@@ -15,6 +15,8 @@ from anychip.recipes.settings.values import Given
 _RIVALS = (
     ("model", "model_config"),
     ("train_file", "dataset"),
+    ("load_in_4bit", "load_in_8bit"),
+    ("tools", "tools_column"),
     ("eval_file", "eval_split", "eval_fraction"),
     ("distractors", "distractor_columns"),
     ("eval_only", "do_train"),
@@ -24,7 +26,7 @@ _RIVALS = (
     ("backend", "use_cpu", "no_cuda", "use_mps_device"),
 )
 # Turning one of these off says nothing of a rival's other values: `fp16: false` leaves bf16 as it is.
-_ONE_OF_SEVERAL = ("bf16", "fp16", "use_mps_device", "adafactor", "group_by_length")
+_ONE_OF_SEVERAL = ("bf16", "fp16", "use_mps_device", "adafactor", "group_by_length", "load_in_4bit", "load_in_8bit")
 
 
 @dataclass

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import SettingError, describe
+from anychip.recipes.settings.job import DTYPE_KEYS
 from anychip.recipes.settings.values import Given
 
 FILE_NAME = "anychip_run.json"
@@ -20,7 +21,17 @@ FORMAT_VERSION = 1
 DERIVED = "derived"
 
 _MOST_BYTES = 2**24
-_LIBRARIES = ("anychip", "torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "numpy")
+_LIBRARIES = (
+    "anychip",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "accelerate",
+    "datasets",
+    "peft",
+    "bitsandbytes",
+    "numpy",
+)
 _SECRET_WORD = r"(?:token|password|passwd|pwd|secret|credentials?|(?:api|access|secret|private)_?key)"
 # These say where one run went and what it was allowed, and not what it computed.
 _NOT_REPEATED = (
@@ -68,9 +79,20 @@ class Record:
     def layer(self, source: str) -> dict[str, Given]:
         """Return the settings that repeat the run."""
         return {
-            name: Given(value, source, is_inherited=True, was_default=name not in self.sources)
-            for name, value in self.settings.items()
+            name: Given(
+                value, source, is_inherited=True, was_default=name in self.settings and name not in self.sources
+            )
+            for name, value in {**self._as_before_settings_existed(), **self.settings}.items()
             if name not in _NOT_REPEATED and self.sources.get(name) != DERIVED
+        }
+
+    def _as_before_settings_existed(self) -> dict[str, object]:
+        """Releases without these settings loaded fp32 whatever the configuration said, and read no tools."""
+        configs = [self.settings.get(name) for name in ("config_overrides", "model_config")]
+        names_a_type = any(key in config for config in configs if isinstance(config, dict) for key in DTYPE_KEYS)
+        return {
+            **({"dtype": "fp32"} if names_a_type else {}),
+            **({"tools": False} if self.settings.get("messages_column") else {}),
         }
 
 

@@ -13,8 +13,9 @@ from transformers.training_args import OptimizerNames
 from anychip.arguments.renamed import REMOVED, SUCCESSORS, without_warning
 from anychip.errors import AnychipError, SettingError, suggestion, warn
 from anychip.recipes.optimizers import CYCLICAL, OPTIMIZERS
-from anychip.recipes.settings.config_files import PATHS, SUFFIXES, Layer, setting_name
-from anychip.recipes.settings.job import Job, flag
+from anychip.recipes.saved_adapter import SavedAdapter, find_adapter
+from anychip.recipes.settings.config_files import PATHS, SUFFIXES, Layer, setting_name, with_paths
+from anychip.recipes.settings.job import DTYPE_KEYS, DTYPES, Job, flag
 from anychip.recipes.settings.precedence import SettingSources, stacked
 from anychip.recipes.settings.record import DERIVED, FILE_NAME, Record
 from anychip.recipes.settings.values import Given, SettingSpec, settings_of, spelt
@@ -67,6 +68,18 @@ class Settings:
         """Fill in the settings that nobody gave."""
         self.given.update({name: Given(value, DERIVED) for name, value in values.items() if name not in self.given})
 
+    def find_adapter(self) -> SavedAdapter | None:
+        """Read the adapter that `model` names, if it does, and fill in what follows from training adapters."""
+        job = self.job
+        adapter = find_adapter(job.model, job.model_revision, job.base_model) if job.model else None
+        if adapter is not None:
+            self.derive(lora=True)
+        elif job.base_model and not self.given["base_model"].is_inherited:
+            raise SettingError("--base-model is the model under an adapter, and --model is no adapter. Drop it.")
+        if self["lora"] and self["push_to_hub"]:
+            self.derive(hub_strategy="end")
+        return adapter
+
     def beyond_arguments(self) -> list[str]:
         """Name the settings whose values only the command can honour."""
         return [name for name, stock in _STOCK_NAMES.items() if self[name] not in stock]
@@ -95,11 +108,28 @@ def resolve(sources: SettingSources) -> Settings:
     settings = Settings(stacked(map(_typed, layers), SUCCESSORS), sources.from_run, repeated)
     for name in settings.given.keys() & PATHS:
         # So that the record of the run means the same from any working folder.
-        if isinstance(settings[name], str) and os.path.exists(path := os.path.expanduser(settings[name])):  # noqa: PTH110, PTH111
-            settings.given[name] = settings.given[name].with_value(str(Path(path).absolute()))
+        settings.given[name] = with_paths(settings.given[name], _existing)
+    _take_dtype_from_overrides(settings)
     _name_optimizer(settings)
     _derive(settings)
     return settings
+
+
+def _existing(name: str) -> Path | None:
+    return Path(path).absolute() if os.path.exists(path := os.path.expanduser(name)) else None  # noqa: PTH110, PTH111
+
+
+def _take_dtype_from_overrides(settings: Settings) -> None:
+    """Read a type in the model's configuration as `dtype`, unless that is given itself."""
+    for name in ("config_overrides", "model_config"):
+        values = settings[name] if isinstance(settings[name], dict) else {}
+        for key in (key for key in DTYPE_KEYS if values.get(key) is not None):
+            source = f"{key} in {flag(name)}"
+            named = Given(str(values[key]).removeprefix("torch."), source, is_flag=True)
+            wanted = known_settings()["dtype"].convert("dtype", named)
+            settings.derive(dtype=wanted)
+            if DTYPES.get(wanted, wanted) != DTYPES.get(used := settings["dtype"], used):
+                warn(f"{source} is {wanted}, but {used} from {settings.given['dtype'].source} wins.")
 
 
 def load_arguments(source: str | os.PathLike[str], /, **overrides: Any) -> TrainingArguments:
@@ -177,8 +207,6 @@ def _derive(settings: Settings) -> None:
     given = settings.given
     if any(name.startswith("lora_") for name in given):
         settings.derive(lora=True)
-    if settings["lora"] and settings["push_to_hub"]:
-        settings.derive(hub_strategy="end")
     if "do_train" in given and not settings["do_train"]:
         settings.derive(eval_only=True)
     if "do_eval" in given and not settings["do_eval"]:

@@ -16,7 +16,7 @@ from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Examples
-from anychip.recipes.models import LoadedModel, Tokenizer
+from anychip.recipes.models import LoadedModel, ModelRequest, Tokenizer
 from anychip.recipes.settings.job import Job
 
 TOKENS = pa.list_(pa.int32())
@@ -25,16 +25,24 @@ TOKENS = pa.list_(pa.int32())
 class Task(ABC):
     #: peft's name for the task.
     peft_task: ClassVar[str]
-    #: The columns to read, by their use.
-    columns: dict[str, Column]
     #: What an evaluation gives, beside the loss.
     metrics: tuple[str, ...]
 
     def __init__(self, job: Job, args: TrainingArguments) -> None:
         self.job, self.args = job, args
 
+    @property
     @abstractmethod
-    def load(self, data: Data) -> LoadedModel:
+    def columns(self) -> dict[str, Column]:
+        """The columns to read, by their use."""
+
+    @property
+    @abstractmethod
+    def reading(self) -> str:
+        """What the columns are read as, for the plan."""
+
+    @abstractmethod
+    def load(self, data: Data, request: ModelRequest) -> LoadedModel:
         """Load the model and its tokenizer, with a head that suits the data."""
 
     @abstractmethod
@@ -63,6 +71,11 @@ def tokenized(
     if not len(table):
         raise DataError(
             f"{examples.name} has no token to predict within {limit}. Give more text, or raise --max-length."
+        )
+    if unseen := facts.get("unseen_tools"):
+        warn(
+            f"The chat template leaves out the tools of {unseen} examples of {examples.name}, so the model never sees "
+            "them. Give --chat-template chatml or a Jinja file that writes them, or --no-tools."
         )
     if facts["dropped"]:
         warn(f"{facts['dropped']} examples of {examples.name} have no token to predict; left out.")

@@ -4,9 +4,8 @@ import copy
 import dataclasses
 import random
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -16,16 +15,18 @@ from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainingA
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from anychip.batching.padding import Padding
-from anychip.errors import DataError, SettingError, warn
+from anychip.errors import DataError, SettingError
 from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Examples
-from anychip.recipes.decoding import find_encoding, open_text
-from anychip.recipes.models import LoadedModel, Tokenizer, load_config, load_model, longest_input
+from anychip.recipes.models import LoadedModel, ModelRequest, Tokenizer, load_config, load_model, longest_input
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks import choice_head, sequences
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
+from anychip.recipes.tasks.causal_columns import ExampleKind, choose_columns
+from anychip.recipes.tasks.chat_templates import set_chat_template
+from anychip.recipes.tasks.chats import chats_in, encode_chats
 from anychip.runtime import active_backend
 
 _DEFAULT_BLOCK = 1024
@@ -38,36 +39,44 @@ class CausalLM(Task):
     def __init__(self, job: Job, args: TrainingArguments) -> None:
         super().__init__(job, args)
         self.metrics = ("perplexity", "choice_accuracy") if job.has_choice_head else ("perplexity",)
-        if job.prompt_column and job.completion_column:
-            self.columns = {"prompt": Column(job.prompt_column), "completion": Column(job.completion_column)}
-            for number, name in enumerate(job.distractor_columns or (), start=1):
-                self.columns[f"distractor {number}"] = Column(name, "texts")
-        elif job.messages_column:
-            self.columns = {"messages": Column(job.messages_column, "messages")}
-        else:
-            self.columns = {"text": Column(job.text_column)}
 
-    def load(self, data: Data) -> LoadedModel:
-        job, config = self.job, load_config(self.job)
+    @cached_property
+    def _kind(self) -> ExampleKind:
+        return choose_columns(self.job)
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return self._kind.columns
+
+    @property
+    def reading(self) -> str:
+        return f"read as {self._kind.description}"
+
+    def load(self, data: Data, request: ModelRequest) -> LoadedModel:
+        job, config = self.job, load_config(self.job, request.adapter)
+        self._require_named_columns(data)
         masks = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
         if masks or config.is_encoder_decoder:
             raise SettingError(
                 f"A {config.model_type} model sees the tokens that follow, so it cannot learn to predict them. "
                 "Give --model a causal one, such as distilbert/distilgpt2."
             )
-        loaded = load_model(job, AutoModelForCausalLM, config)
-        if job.chat_template:
-            with open_text(path := Path(job.chat_template), find_encoding(path)) as file:
-                loaded.tokenizer.chat_template = file.read()
-        elif job.messages_column and not loaded.tokenizer.chat_template:
-            warn("The tokenizer has no chat template, so it gets a plain one.")
-            loaded.tokenizer.chat_template = sequences.PLAIN_CHAT_TEMPLATE
+        loaded = load_model(request, AutoModelForCausalLM, config)
+        if self._kind.uses_chat_template:
+            set_chat_template(loaded.tokenizer, job.chat_template)
         if not job.has_choice_head:
             return loaded
         weights = choice_head.LossWeights(job.lm_loss_weight, job.choice_loss_weight, self.args.label_smoothing_factor)
         if choice_head.add_choice_head(loaded.model, weights, job.model):
             return loaded
         return dataclasses.replace(loaded, untrained=[*loaded.untrained, f"{choice_head.HEAD}.weight"])
+
+    def _require_named_columns(self, data: Data) -> None:
+        """Any row may lack these, so only all the rows together show that a name is wrong."""
+        for use, name in {"tools": self.job.tools_column, "input": self.job.input_column}.items():
+            batches = (batch for part in data.parts().values() for batch in part.batches(use))
+            if name and not any(any(batch[use]) for batch in batches):
+                raise DataError(f"No example has anything in the column {name!r}. Correct --{use}-column, or drop it.")
 
     def encode(self, examples: Examples, loaded: LoadedModel, cache: Cache) -> datasets.Dataset:
         job, tokenizer, limit = self.job, loaded.tokenizer, longest_input(self.job, loaded)
@@ -78,16 +87,21 @@ class CausalLM(Task):
         elif job.has_choice_head:
             make, schema = self._choices, {"input_ids": pa.list_(TOKENS), "targets": TOKENS}
         else:
-            make = self._chats if job.messages_column else self._completions
-        options = [list(self.columns), job.separator, job.distractors, job.split_seed]
+            make = self._chats if self._kind.uses_chat_template else self._completions
+        options = [
+            [(use, column.kind) for use, column in self.columns.items()],
+            job.separator,
+            job.distractors,
+            job.split_seed,
+        ]
         return tokenized(examples, tokenizer, limit, cache, options, schema, partial(make, examples, tokenizer, limit))
 
     def _blocks(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
         return sequences.blocks(tokenizer, examples.batches("text"), limit, examples.continuous)
 
     def _chats(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
-        for batch in examples.batches("messages"):
-            yield sequences.as_batch(sequences.chats(tokenizer, batch["messages"], limit, facts), facts)
+        for batch in examples.batches(*self.columns):
+            yield sequences.as_batch(encode_chats(tokenizer, list(chats_in(batch)), limit, facts), facts)
 
     def _completions(self, examples: Examples, tokenizer: Tokenizer, limit: int, facts: TableFacts) -> Iterator[Batch]:
         completions = sequences.CompletionEncoder(tokenizer, limit, self.job.separator)

@@ -61,9 +61,10 @@ def add_choice_head(model: PreTrainedModel, weights: LossWeights, folder: str | 
 
     # transformers looks a model's kind up by its class's name and module.
     model.__class__ = type(stock.__name__, (stock,), {"forward": forward, "__module__": stock.__module__})
-    head = nn.Linear(model.get_output_embeddings().weight.shape[1], 1, bias=False)
+    output = model.get_output_embeddings().weight
+    head = nn.Linear(output.shape[1], 1, bias=False)
     nn.init.normal_(head.weight, std=0.002)
-    model.add_module(HEAD, head)
+    model.add_module(HEAD, head.to("cpu" if output.is_meta else output.device, output.dtype))
     for file in Path(folder).glob("model*.safetensors") if folder else ():
         with safe_open(file, "pt") as saved:
             if f"{HEAD}.weight" in set(saved.keys()):

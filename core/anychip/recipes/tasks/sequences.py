@@ -1,23 +1,13 @@
-"""Turns text, completions and chats into a language model's tokens, and marks those that it is to predict."""
+"""Turns text and completions into a language model's tokens, and marks those that it is to predict."""
 
-import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from anychip.batching.tensors import IGNORED
-from anychip.errors import DataError, SettingError, describe
 from anychip.recipes.data.cache import Batch, TableFacts
 from anychip.recipes.models import Tokenizer
 
 #: An example's tokens, and for each either itself or `IGNORED`.
 Labelled = tuple[list[int], list[int]]
-
-PLAIN_CHAT_TEMPLATE = (
-    "{{ bos_token or '' }}{% for message in messages %}{{ message['role'] }}:\n{{ message['content'] }}"
-    "{{ message['tool_calls'] | tojson if message['tool_calls'] else '' }}"
-    "{{ (eos_token or '') if message['role'] == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{{ '\\n' }}{% endif %}"
-)
 
 
 def _ids(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
@@ -76,45 +66,3 @@ class CompletionEncoder:
             kept = min(len(prompt), max(room - len(answer), room // 2))
             before, after = self._start + prompt[len(prompt) - kept :], answer[: room - kept]
             yield (before + after, [IGNORED] * len(before) + after), len(prompt) + len(answer) > room
-
-
-def chats(tokenizer: Tokenizer, stored: list[str], limit: int, facts: TableFacts) -> Iterator[Labelled]:
-    if not tokenizer.is_fast:
-        raise SettingError("Chat messages need a fast tokenizer, which knows each token's place. Give --tokenizer.")
-    texts, spans = zip(*(_render(tokenizer, json.loads(messages)) for messages in stored), strict=True)
-    encoded = tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    for ids, places, answers in zip(encoded["input_ids"], encoded["offset_mapping"], spans, strict=True):
-        facts["cut"] += len(ids) > limit
-        counted = (any(start < last and first < end for start, end in answers) for first, last in places)
-        yield ids[:limit], [token if counts else IGNORED for token, counts in zip(ids[:limit], counted, strict=False)]
-
-
-def _render(tokenizer: Tokenizer, messages: list[dict[str, Any]]) -> tuple[str, list[tuple[int, int]]]:
-    """Return the chat as text, and where in it the assistant speaks, up to the end of its turn."""
-
-    def text_of(some: list[dict[str, Any]], prompting: bool = False) -> str:
-        try:
-            return str(tokenizer.apply_chat_template(some, tokenize=False, add_generation_prompt=prompting))
-        except Exception as error:  # A template raises what it likes.
-            raise DataError(
-                f"The chat template refuses the chat that starts {messages[0]['content'][:60]!r} "
-                f"({describe(error)}). Correct that chat, or give --chat-template."
-            ) from error
-
-    rendered, spans, reached = text_of(messages), [], 0
-    for turn, message in enumerate(messages):
-        content = message["content"].strip()
-        found = rendered.find(content, reached)
-        span = (found, found + len(content)) if found >= 0 else None
-        if message["role"] == "assistant":
-            before, through = text_of(messages[:turn], True) if turn else None, text_of(messages[: turn + 1])
-            if before is not None and through.startswith(before) and rendered.startswith(through):
-                span = (len(before), len(through.rstrip()))
-            elif span is None:
-                raise DataError(f"The chat template rewrites the answer {content[:60]!r}. Give --chat-template.")
-            elif (end := tokenizer.eos_token) and rendered[span[1] :].lstrip().startswith(end):
-                # Such a template writes earlier turns in another way than the last.
-                span = (span[0], rendered.index(end, span[1]) + len(end))
-            spans.append(span)
-        reached = span[1] if span else reached
-    return rendered, spans

@@ -15,7 +15,7 @@ from anychip.recipes.data.cache import Batch, Cache, TableFacts
 from anychip.recipes.data.cells import Column, simplified
 from anychip.recipes.data.splits import Data
 from anychip.recipes.data.tables import Examples
-from anychip.recipes.models import LoadedModel, load_config, load_model, longest_input
+from anychip.recipes.models import LoadedModel, ModelRequest, load_config, load_model, longest_input, set_labels
 from anychip.recipes.settings.job import Job
 from anychip.recipes.tasks.base import TOKENS, Task, tokenized
 
@@ -28,19 +28,25 @@ class TextClassification(Task):
         if job.regression and args.label_smoothing_factor:
             raise SettingError("Label smoothing is for classes. Drop --label-smoothing-factor or --regression.")
         self.metrics = ("mse", "mae", "pearson", "spearman") if job.regression else ("accuracy", "f1")
-        self.columns = {
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        job = self.job
+        return {
             "text": Column(job.text_column),
             **({"text_pair": Column(job.text_pair_column)} if job.text_pair_column else {}),
             "label": Column(job.label_column, "number" if job.regression else "label"),
         }
 
-    def load(self, data: Data) -> LoadedModel:
-        config = load_config(self.job)
+    @property
+    def reading(self) -> str:
+        return f"read as texts with a {'number' if self.job.regression else 'class'}"
+
+    def load(self, data: Data, request: ModelRequest) -> LoadedModel:
+        config = load_config(self.job, request.adapter)
         names = [self.job.label_column] if self.job.regression else self._label_names(data, config)
-        config.id2label = dict(enumerate(names))
-        config.label2id = {name: number for number, name in enumerate(names)}
-        config.problem_type = "regression" if self.job.regression else "single_label_classification"
-        loaded = load_model(self.job, AutoModelForSequenceClassification, config)
+        set_labels(config, names, "regression" if self.job.regression else "single_label_classification")
+        loaded = load_model(request, AutoModelForSequenceClassification, config)
         # Padding on the left would move an example's positions with the batch that it is in. Only XLNet needs it there.
         loaded.tokenizer.padding_side = "left" if getattr(config, "summary_type", None) == "last" else "right"
         return loaded
