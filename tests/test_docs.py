@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import shlex
 import shutil
 
 import pytest
@@ -13,13 +12,14 @@ from anychip import contracts, hookspecs, portable, testing
 from anychip.cli import main
 from support import ROOT
 from support.files import write_model
+from support.manual import WALK_THROUGHS, anychip_words, blocks_of, commands_in
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language):
-    found = [(page, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)) for page in PAGES]
-    return [pytest.param(code, id=f"{page.stem}-{n}") for page, codes in found for n, code in enumerate(codes)]
+    found = [(page, blocks_of(page, language)) for page in PAGES if page not in WALK_THROUGHS]
+    return [pytest.param(code, id=f"{page.stem}-{n}") for page, codes in found for n, (_, code) in enumerate(codes)]
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -31,9 +31,20 @@ def test_python_examples_run(code):
 def test_commands_run(script):
     shutil.copytree(ROOT / "examples", "examples")
     write_model("sentence-transformers/all-MiniLM-L6-v2")  # A stand-in in a folder of that name, for the Hub's.
-    for line in script.replace("\\\n", "").splitlines():
-        program, *words = shlex.split(line)
-        assert (program, main(words)) == ("anychip", 0)
+    for command in commands_in(script):
+        assert main(anychip_words(command)) == 0
+
+
+def test_pip_commands_name_extras_that_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    named = {*",".join(re.findall(r'pip install "\.\[(.*?)\]"', text)).split(","), *re.findall(r"`(\w+)` extra", text)}
+    assert "cpu" in named
+    assert named - set(re.findall(r"^(\w+) = \[", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)) == set()
+
+
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
