@@ -70,8 +70,13 @@ class SpeedupOffer(Offer):
 
     #: What the speed-up does, as the plan shows it.
     reason: str
-    #: Use it when `speedups` is unset. Set this only for a gain that was measured on this backend.
+    #: A gain was measured on this backend. Otherwise, when `speedups` is unset, it must first win a timing.
     default: bool = False
+    #: It suits full sharding and tensor parallel. Data-parallel ranks have other batches, and one may run without it,
+    #: so it must leave the collectives among them as they are: it calls each block once, through the block's hooks.
+    suits_sharding: bool = False
+    #: It suits `torch_compile`, which then compiles block by block. A new pass or length must not need a new graph.
+    suits_compiling: bool = False
     #: Called for each training and evaluation. Returns the speed-up, or why it does not suit the model.
     create: Callable[[SpeedupContext], Speedup | str]
 
