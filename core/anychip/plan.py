@@ -6,6 +6,9 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+#: Topics that begin so are not printed, since another topic sums them up.
+_DETAILS = ("speed-up ", "evaluation speed-up ")
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -40,8 +43,8 @@ class Plan(Mapping[str, Decision]):
         return len(self._all())
 
     def __repr__(self) -> str:
-        rows = [(topic, str(made.value), made.reason) for topic, made in self.items()]
-        return format_table(("decision", "value", "reason"), rows)
+        rows = [(topic, str(made.value), made.reason) for topic, made in self.items() if not topic.startswith(_DETAILS)]
+        return format_table(("decision", "value", "reason"), rows) if rows else ""
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int = 118) -> str:

@@ -26,9 +26,18 @@ class ModelSlice:
     @classmethod
     def of(cls, model: nn.Module, depth: int) -> "ModelSlice":
         """Keep the first `depth` blocks of each kind, and all that is outside the blocks."""
+        return cls._without(model, slice(depth, None))
+
+    @classmethod
+    def ends_of(cls, model: nn.Module) -> "ModelSlice":
+        """Keep the first and the last block of each kind, for checking what may treat those in a way of their own."""
+        return cls._without(model, slice(1, -1))
+
+    @classmethod
+    def _without(cls, model: nn.Module, of_each_kind: slice) -> "ModelSlice":
         blocks, least = untied_blocks(model), _SMALLEST_SHARE * weight_count(model)
         large = [paths for paths in _kinds(blocks) if len(paths) * weight_count(blocks[paths[0]]) >= least]
-        return cls(frozenset(path for paths in large for path in paths[depth:]), len(blocks))
+        return cls(frozenset(path for paths in large for path in paths[of_each_kind]), len(blocks))
 
     def __str__(self) -> str:
         return f"a slice of the model with {self.blocks - len(self.left_out)} of its {self.blocks} blocks"

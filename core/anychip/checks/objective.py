@@ -35,6 +35,8 @@ class Objective:
     loss_only: bool = False
     #: Why the front end cannot use speed-ups, if it cannot.
     speedup_obstacle: str | None = None
+    #: The keywords of `torch.compile`, if the real passes will be compiled.
+    compile_options: Mapping[str, object] | None = None
 
     @property
     def padding_id(self) -> int:

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 HOST = torch.device("cpu")
 #: The relative error in fp32 is below 1e-5 when two passes compute the same, and above 1e-4 when they do not.
-_TOLERANCE = 5e-5
+FP32_TOLERANCE = 5e-5
 _HALF_PRECISION_TOLERANCE = 5e-2
 #: One weight's gradient may be off by this many tolerances of its own norm, plus this share of one of the full norm.
 _OF_ITS_OWN, _OF_THE_FULL = 10, 0.02
@@ -67,7 +67,7 @@ class Probe:
         self.on_host = host_model is not None
         self.model = placed.model if host_model is None else host_model
         self.world = placed.mesh.world
-        self.tolerance = _HALF_PRECISION_TOLERANCE if mixed or placed.has_coarse_weights else _TOLERANCE
+        self.tolerance = _HALF_PRECISION_TOLERANCE if mixed or placed.has_coarse_weights else FP32_TOLERANCE
         #: Whether a pass drew random numbers although dropout was off, as NEFTune does.
         self.drew_noise = False
         #: Set to run in evaluation mode, which silences most such noise.
@@ -216,13 +216,16 @@ def _probes(objective: Objective) -> Iterator[Probe]:
         yield Probe(objective, mixed=True)
 
 
+def is_large(model: nn.Module) -> bool:
+    return weight_count(model) >= _LARGE_MODEL
+
+
 def _slice_to_probe(objective: Objective) -> ModelSlice:
     """A loss of the user's own may read any block, and an evaluation keeps no activations."""
     placed = objective.placed
     if not objective.training or objective.label_rules.custom_loss:
         return FULL_MODEL
-    is_large = weight_count(placed.model) >= _LARGE_MODEL
-    own = ModelSlice.of(placed.model, _SLICE_DEPTH) if is_large else FULL_MODEL
+    own = ModelSlice.of(placed.model, _SLICE_DEPTH) if is_large(placed.model) else FULL_MODEL
     left_out = frozenset().union(*placed.mesh.pipeline.all_gather_object(own.left_out))
     return placed.mesh.world.broadcast_object(replace(own, left_out=left_out))
 

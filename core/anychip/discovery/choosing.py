@@ -128,12 +128,12 @@ def choose_speedups(context: Context, asked_by: str | None) -> list[SpeedupOffer
     chosen = []
     for name, found in rivals.items():
         offer = highest_priority(found, "a speed-up", _TIE_REMEDY).offer
-        if wanted is True or name in named or (wanted is None and offer.default):
+        if name in named or not isinstance(wanted, tuple):
             chosen.append(offer)
         else:
-            unmeasured = f"no gain has been measured on {backend}; speedups=True tries it"
-            context.plan.record(f"speed-up {name}", "not used", f"{asked_by} leaves it out" if named else unmeasured)
-    reason = "a Trainer uses those that it finds exact" if rivals else f"no plugin offers any for {backend}"
+            context.plan.record(f"speed-up {name}", "not used", f"{asked_by} leaves it out")
+    timed = ", and faster on this device" if wanted is None and not all(offer.default for offer in chosen) else ""
+    reason = f"a Trainer uses those that it finds exact{timed}" if rivals else f"no plugin offers any for {backend}"
     context.plan.record("speedups", f"{len(chosen)} to try" if chosen else "none", reason)
     return sorted(chosen, key=lambda offer: -offer.priority)
 

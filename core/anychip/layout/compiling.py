@@ -1,4 +1,4 @@
-"""Compiles a model for its training passes: as a whole or, where ranks communicate between them, block by block."""
+"""Compiles a model for its training passes: as a whole or, where eager code runs between them, block by block."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -26,15 +26,19 @@ class Compilation:
         self._placed = placed
         self._blocks: dict[nn.Module, nn.Module] = {}
 
-    def compile(self, module: nn.Module, options: Mapping[str, object] | None) -> nn.Module:
-        """Return what to call in place of `module`, inside `applied`. Without `options`, nothing is compiled."""
+    def compile(self, module: nn.Module, options: Mapping[str, object] | None, *, by_block: bool = False) -> nn.Module:
+        """Return what to call in place of `module`, inside `applied`. Without `options`, nothing is compiled.
+
+        `by_block` is for speed-ups, whose Python differs from pass to pass and must stay out of the graphs.
+        """
         if options is None:
             return module
         placed, mesh = self._placed, self._placed.mesh
-        by_block = (mesh.fully_shard and mesh.shards_models) or mesh.pipeline.size * mesh.context.size > 1
-        if not (by_block and (blocks := own_blocks(placed.model).values())):
+        communicates = (mesh.fully_shard and mesh.shards_models) or mesh.pipeline.size * mesh.context.size > 1
+        if not ((by_block or communicates) and (blocks := own_blocks(placed.model).values())):
             return placed.backend.compile(module, options)
-        placed.plan.record("compiled blocks", len(blocks), "each is gathered outside its graph; the rest runs eagerly")
+        why = "each is gathered outside its graph" if communicates else "speed-ups stay outside their graphs"
+        placed.plan.record("compiled blocks", len(blocks), f"{why}; the rest runs eagerly")
         self._blocks = {block: placed.backend.compile(_WithoutHooks(block), options) for block in blocks}
         return module
 

@@ -25,9 +25,11 @@ def quantised_layers(modules: Iterable[nn.Module]) -> dict[nn.Module, tuple[int,
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:
-    return tensor.ndim == 2 and (
-        tensor.dtype in (torch.uint8, torch.int8, torch.int32) or hasattr(tensor, "quant_state")
-    )
+    # torchao's weights have the type that they stand for, and hold the packed tensor inside.
+    inner = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    parts = [part for name in inner if isinstance(part := getattr(tensor, name), torch.Tensor)]
+    is_narrow = any(each.element_size() == 1 or each.dtype is torch.int32 for each in (tensor, *parts))
+    return tensor.ndim == 2 and tensor.dtype is not torch.bool and (is_narrow or hasattr(tensor, "quant_state"))
 
 
 def dequantised(placed: PlacedModel, path: str, inputs: int) -> torch.Tensor:
@@ -41,6 +43,7 @@ def _matrix(placed: PlacedModel, path: str, inputs: int) -> torch.Tensor:
     dtype = next((weight.dtype for weight in floats), torch.float32)
     full = {name: placed.sharding.gather(f"{path}.{name}", w) for name, w in layer.named_parameters(recurse=False)}
     places = torch.arange(inputs, device=next(iter((*full.values(), *layer.buffers()))).device)
-    with replaced(layer, _parameters={**layer._parameters, **full}, bias=None):
+    # In evaluation mode, bitsandbytes may repack the weight on a CPU in a way that has no backward pass.
+    with replaced(layer, _parameters={**layer._parameters, **full}, bias=None, training=True):
         parts = [layer.forward((rows[:, None] == places).to(dtype)).cpu() for rows in places.split(_ROWS_AT_ONCE)]
     return torch.cat(parts).t().float()

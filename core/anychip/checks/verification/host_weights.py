@@ -1,6 +1,6 @@
 """The weights of a model, or of a slice of it, as the CPU reference needs them: on the host, unsharded, and in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -21,21 +21,31 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
 class HostWeights:
     """Lent to the unsharded model's own modules for a pass, since a loss may hold a reference to those."""
 
-    def __init__(self, unsharded: nn.Module, placed: PlacedModel, model_slice: ModelSlice) -> None:
+    def __init__(
+        self,
+        unsharded: nn.Module,
+        placed: PlacedModel,
+        model_slice: ModelSlice,
+        copy: Callable[[torch.Tensor], torch.Tensor] = host_copy,
+    ) -> None:
+        """`copy` gives a full tensor in fp32. Another than the default may keep it on the device."""
+        self._copy = copy
         self.model, self.model_slice, self._modules = unsharded, model_slice, model_slice.modules(unsharded)
         self.by_name: dict[str, nn.Parameter] = {}
         self._by_original: dict[torch.Tensor, nn.Parameter] = {}
         placed.sharding.release(placed.model)
         paths = {module: path for path, module in unsharded.named_modules()}
         packed = quantised_layers(self._modules)
-        self.dequantised = {layer: dequantised(placed, paths[layer], inputs) for layer, (inputs, _) in packed.items()}
+        self.dequantised = {
+            each: copy(dequantised(placed, paths[each], inputs)) for each, (inputs, _) in packed.items()
+        }
         for name, original in model_slice.named_parameters(unsharded).items():
             weight = placed.model.get_parameter(name)
-            full = nn.Parameter(host_copy(torch.as_tensor(placed.full.gather(name, weight))), weight.requires_grad)
+            full = nn.Parameter(copy(torch.as_tensor(placed.full.gather(name, weight))), weight.requires_grad)
             self.by_name[name] = self._by_original[original] = full
 
     def _lend(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._by_original[tensor] if tensor in self._by_original else host_copy(tensor)
+        return self._by_original[tensor] if tensor in self._by_original else self._copy(tensor)
 
     @contextmanager
     def lent(self) -> Iterator[None]:
