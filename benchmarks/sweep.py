@@ -53,7 +53,7 @@ def main():
     gc.freeze()
     signal.signal(signal.SIGPROF, give_up)
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
-    counts, trained, left_out = Counter(), set(), 0
+    counts, trained, left_out, packed = Counter(), set(), 0, []
     for head, name in sweep.cases(options.every_head):
         if not re.search(options.only, f"{head}/{name}"):
             continue
@@ -63,10 +63,13 @@ def main():
             left_out += 1
             continue
         trained.add(name)
+        if architectures.HEADS[head][0] == "text":
+            packed.append(found["speed-ups"][1].endswith(sweep.PACKED))
         counts.update((architectures.HEADS[head][0], mode, verdict) for mode, (verdict, _) in found.items())
     print(f"\n{len(trained)} architectures; {left_out} cases left out\n{'':26}" + "".join(f"{v:>9}" for v in VERDICTS))
     for field, mode in dict.fromkeys(key[:2] for key in counts):
         print(f"{field:12}{mode:14}" + "".join(f"{counts[field, mode, verdict]:9}" for verdict in VERDICTS))
+    print(f"\n{sum(packed)} of {len(packed)} text models are packed")
     return any(verdict in ("silent", "crashed") for _, _, verdict in counts)
 
 

@@ -57,7 +57,7 @@ def test_the_last_layer_runs_only_where_the_head_reads_it(family, monkeypatch):
     model, examples, sizes = COMPLETE.model(family), COMPLETE.rows(4, longest=40), []
     kind = next(type(module) for name, module in model.named_modules() if name.endswith(".mlp"))
     forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(len(hidden)) or forward(self, hidden))
+    monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(hidden.shape[1]) or forward(self, hidden))
     build(model, extended(speedups=True), examples).train()
     predicted = sum(label != -100 for example in examples for label in example["labels"][1:])
     assert sizes[-2:] == [sum(len(example["labels"]) for example in examples), predicted]

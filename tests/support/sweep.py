@@ -21,6 +21,7 @@ MODES = {
     "accumulation": {"per_device_train_batch_size": 2, "gradient_accumulation_steps": STEP // 2, "speedups": False},
     "speed-ups": {"per_device_train_batch_size": STEP, "speedups": True},
 }
+PACKED = "packed"
 _RATE = 0.02
 
 
@@ -45,7 +46,7 @@ def _by_the_oracle(model, examples, seed):
 
 
 def _by_anychip(model, examples, settings):
-    """The weights, and whether anychip warned that they depend on the layout."""
+    """The weights, and whether anychip warned that they depend on the layout, and the plan."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         steps = len(examples) // STEP
@@ -55,7 +56,7 @@ def _by_anychip(model, examples, settings):
         trainer = build(copy.deepcopy(model), args, Stream(examples), data_collator=architectures.collate)
         trainer.train()
     ours = [str(each.message) for each in caught if issubclass(each.category, anychip.AnychipWarning)]
-    return _weights(trainer.model), any(message.startswith("The loss") for message in ours)
+    return _weights(trainer.model), any(message.startswith("The loss") for message in ours), trainer.plan
 
 
 def outcomes(head, model_type):
@@ -75,10 +76,12 @@ def outcomes(head, model_type):
     found = {}
     for mode, settings in MODES.items():
         try:
-            weights, warned = _by_anychip(model, examples, settings)
+            weights, warned, plan = _by_anychip(model, examples, settings)
         except Exception as error:
             found[mode] = ("crashed", repr(error)[:200])
             continue
         off = float((weights - expected).norm()) / update
-        found[mode] = ("warned" if warned else "exact" if off <= TOLERANCE else "silent", f"{off:.0e}")
+        packing = plan["speed-up packing"] if settings["speedups"] else None
+        detail = "" if packing is None else f", {PACKED}" if packing.value == "used" else f"; {packing.reason}"
+        found[mode] = ("warned" if warned else "exact" if off <= TOLERANCE else "silent", f"{off:.0e}{detail}")
     return found

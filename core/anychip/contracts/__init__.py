@@ -15,7 +15,7 @@ from anychip.contracts.context import (
     SpeedupContext,
 )
 from anychip.contracts.groups import Groups
-from anychip.contracts.kernels import AttentionCall, AttentionKernel, OptimizerKernel, WeightUpdate
+from anychip.contracts.kernels import AttentionCall, AttentionKernel, OptimizerKernel, PackedAttentionCall, WeightUpdate
 from anychip.contracts.machines import MachineSpec
 from anychip.contracts.offers import (
     AttentionOffer,
@@ -59,6 +59,7 @@ __all__ = [
     "OptimizerKernel",
     "OptimizerOffer",
     "OptionsSpec",
+    "PackedAttentionCall",
     "Pass",
     "Pipeline",
     "PipelinePass",

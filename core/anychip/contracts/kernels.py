@@ -25,6 +25,24 @@ class AttentionCall:
     enable_gqa: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class PackedAttentionCall:
+    """Self-attention within each example of a packed sequence, without dropout, already cast as autocast would."""
+
+    #: Each has the shape (tokens, heads, features). Keys and values may have fewer heads than queries.
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    #: Where each example starts, and then where the last one ends, in int32 on the device.
+    boundaries: torch.Tensor
+    #: The length of the longest example.
+    longest: int
+    is_causal: bool
+    #: A query sees only the keys that are at most this many positions away.
+    window: int | None = None
+    scale: float | None = None
+
+
 class AttentionKernel(ABC):
     """Computes attention. Under tensor parallel it gets this rank's heads.
 

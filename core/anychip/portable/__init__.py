@@ -3,9 +3,10 @@
 Importing this loads no torch: each offer imports its implementation when it is chosen.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib import import_module
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from anychip.attributes import replaced
 from anychip.contracts import (
@@ -16,6 +17,7 @@ from anychip.contracts import (
     ModelParallel,
     ModelParallelOffer,
     OptimizerOffer,
+    PackedAttentionCall,
     Precision,
     PrecisionOffer,
     ShardingContext,
@@ -26,6 +28,9 @@ from anychip.contracts import (
 )
 from anychip.portable.device import DeviceModuleBackend
 from anychip.portable.host_limits import host_memory, host_peak_memory
+
+if TYPE_CHECKING:
+    import torch
 
 __all__ = [
     "DeviceModuleBackend",
@@ -155,28 +160,43 @@ def fused_adamw_offer() -> OptimizerOffer:
 
 
 def speedup_offers(
-    *, default: bool = False, tokens_per_group: int = 4096, logits_at_once: int = 2**27, fused_dropout: bool = True
+    *,
+    default: bool = False,
+    tokens_per_group: int = 4096,
+    logits_at_once: int = 2**27,
+    fused_dropout: bool = True,
+    packed_attention: "Callable[[PackedAttentionCall], torch.Tensor | None] | None" = None,
 ) -> list[SpeedupOffer]:
     """Offer the speed-ups for a device that takes any shape without compiling. The defaults suit a GPU.
 
     `tokens_per_group` is how many tokens the device computes in the time that one more pass costs it.
     `logits_at_once` is how many logits `labelled_head` may hold at a time.
     `fused_dropout` says that the device's attention kernel is fast with dropout too.
+    `packed_attention` is a kernel for examples of any lengths, whose result has the queries' shape. Without one, or
+    where it returns `None`, the model's own attention runs on padded groups of examples.
     """
 
-    def offer(name: str, priority: int, reason: str, *settings: object) -> SpeedupOffer:
+    def offer(name: str, priority: int, reason: str, *settings: object, suits_sharding: bool = True) -> SpeedupOffer:
         return SpeedupOffer(
             name=name,
             priority=priority,
             reason=reason,
             default=default,
+            suits_sharding=suits_sharding,
+            suits_compiling=True,
             create=lambda context: import_module(f"anychip.portable.speedups.{name}").create(context, *settings),
         )
 
     scores_per_group = 32 * tokens_per_group
     return [
-        offer("packing", 1, "the layers see only real tokens", scores_per_group, fused_dropout),
-        offer("length_groups", 0, "examples of similar length run together, trimmed", tokens_per_group),
+        offer("packing", 1, "the layers see only real tokens", scores_per_group, fused_dropout, packed_attention),
+        offer(
+            "length_groups",
+            0,
+            "examples of similar length run together, trimmed",
+            tokens_per_group,
+            suits_sharding=False,
+        ),
         offer("labelled_head", 0, "the head and the loss run only where there is a label", logits_at_once),
         offer("fused_gelu", 0, "the activation is one operation"),
     ]

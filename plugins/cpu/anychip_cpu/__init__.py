@@ -1,6 +1,7 @@
 """The CPU backend. It is an ordinary plugin: it uses nothing that a third party cannot."""
 
 import platform
+from functools import partial
 
 from anychip import hookimpl, portable
 from anychip.contracts import (
@@ -62,11 +63,12 @@ def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
         return []
     from anychip_cpu import allocator, dropout, products
 
+    offer = partial(SpeedupOffer, default=True, suits_sharding=True)
     return [
         *portable.speedup_offers(default=True, tokens_per_group=96, logits_at_once=2**24, fused_dropout=False),
-        SpeedupOffer(name="cheap_dropout", reason="masks are drawn in bulk", default=True, create=dropout.create),
-        SpeedupOffer(name="blocked_products", reason="wide products are tiled", default=True, create=products.create),
-        SpeedupOffer(name="keep_memory", reason="freed memory is used again", default=True, create=allocator.create),
+        offer(name="cheap_dropout", reason="masks are drawn in bulk", create=dropout.create),
+        offer(name="blocked_products", reason="wide products are tiled", create=products.create),
+        offer(name="keep_memory", reason="freed memory is used again", create=allocator.create, suits_compiling=True),
     ]
 
 

@@ -97,7 +97,11 @@ def anychip_zero_1(backend: Backend) -> list[Zero1Offer]:
 
 @hookimpl
 def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
-    return portable.speedup_offers() if backend.name == NAME else []
+    if backend.name != NAME:
+        return []
+    from anychip_cuda import packed_attention
+
+    return portable.speedup_offers(packed_attention=packed_attention.attend)
 
 
 @hookimpl

@@ -1,6 +1,5 @@
 """Runs a model's own attention on the full sequence and a shard of the heads, as DeepSpeed-Ulysses does."""
 
-import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import AttentionInterface, PretrainedConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from anychip.errors import SettingError
+from anychip.portable.attention_interface import own_attention
 from anychip.portable.context_parallel.positions import Positions, pad_to
 
 _IMPLEMENTATION = "anychip_context_parallel"
@@ -60,15 +59,8 @@ def _attend(module: Any, *arguments: Any, **keywords: Any) -> object:
             "Under context_parallel_size a block cannot run outside its model, as it does under a checkpoint wrapper "
             "of your own. Use gradient_checkpointing=True."
         )
-    own_attention = _own_attention(module, config._attn_implementation)
-    return current.attend(own_attention, _View(module, config=config), *arguments, **keywords)
-
-
-def _own_attention(module: nn.Module, implementation: str | None) -> Callable[..., Any]:
-    if implementation not in (None, "eager"):
-        return ALL_ATTENTION_FUNCTIONS[implementation]  # type: ignore[no-any-return]
-    files = (inspect.getmodule(kind) for kind in type(module).__mro__)
-    return next(file.eager_attention_forward for file in files if hasattr(file, "eager_attention_forward"))  # type: ignore[no-any-return,union-attr]
+    function = own_attention(module, config._attn_implementation)
+    return current.attend(function, _View(module, config=config), *arguments, **keywords)
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,17 @@ from transformers import PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from anychip.attributes import replaced
-from anychip.contracts import Pass, Speedup
+from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.errors import warn
-from anychip.portable.speedups.inspection import has_hooks, pretrained_models
+from anychip.host_copies import host_values
+from anychip.portable.blocks import base_model
+from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
 
 _READ = "_anychip_positions_read"
+#: Set on a body while one speed-up computes it, so that another that is beneath it stands aside.
+_TAKEN = "_anychip_sped_up"
+#: What a decoder is given of its encoder.
+ENCODED = ("encoder_hidden_states", "encoder_attention_mask")
 _ALONG_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 # These keywords are for the loss or the caller, and do not affect what a body computes.
 _HARMLESS = ("return_dict", "num_items_in_batch")
@@ -33,12 +39,17 @@ def body_of(owner: PreTrainedModel) -> PreTrainedModel:
 
 
 def reading_only(body: nn.Module, positions: torch.Tensor) -> AbstractContextManager[None]:
-    """Declare that the body's output is read only where `positions` is true, so that packing can skip the rest."""
+    """Declare that the body's output is read only where `positions` is true, so that packing can skip the rest.
+
+    `positions` is on the host, with the shape (examples, width).
+    """
     return replaced(body, **{_READ: positions})
 
 
-def positions_read(body: nn.Module) -> torch.Tensor | None:
-    return getattr(body, _READ, None)
+def positions_read(body: nn.Module, shape: Sequence[int]) -> torch.Tensor | None:
+    """Return what `reading_only` has declared, if that was for a batch of this shape."""
+    positions: torch.Tensor | None = vars(body).get(_READ)
+    return positions if positions is not None and positions.shape == shape else None
 
 
 def has_layer_hooks(body: PreTrainedModel) -> bool:
@@ -64,13 +75,33 @@ def groups(lengths: Sequence[int], cost_of_example: Callable[[int], float], cost
 class BodySpeedup(Speedup, ABC):
     """Calls `compute` in place of a body's forward pass, for each batch whose padding can safely be skipped."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.owners = {body_of(owner): owner for owner in pretrained_models(model)}
+    def __init__(self, context: SpeedupContext, *, with_decoders: bool = False) -> None:
+        models = pretrained_models(context.model)
+        self._decoders = {
+            each.get_decoder(): each for each in models if with_decoders and each.config.is_encoder_decoder
+        }
+        self.owners = {**{body_of(owner): owner for owner in models}, **self._decoders}
+        # Watching reads the device. A stock model's own loss has no term that could begin later.
+        self._watches_filler = not (context.loss_only and is_stock(base_model(context.model)))
         self._first_argument = {
             body: next(iter(inspect.signature(body.forward).parameters), "") for body in self.owners
         }
         self._idle: str | None = None
         self._filler_is_read = False
+
+    def refusal(self) -> str | None:
+        """Say why the model's padding cannot be skipped, if that is known without a probe."""
+        if not self.owners:
+            return "the model holds none of transformers' models"
+        if any("capacity" in name for body in self.owners for name in vars(body.config)):
+            return "an expert takes only so many of a batch's tokens, which a probe's few examples cannot show"
+        return next(filter(None, map(self.obstacle, self.owners)), None)
+
+    def obstacle(self, body: PreTrainedModel) -> str | None:
+        """Say why this call of a body is computed in full. A callback may add a hook at any step."""
+        if self._filler_is_read:
+            return "the padding is read"
+        return "the model's layers have hooks" if has_layer_hooks(body) else None
 
     @abstractmethod
     def compute(
@@ -84,9 +115,9 @@ class BodySpeedup(Speedup, ABC):
         They are never zero, since a loss may divide by each token's norm before it masks the padding.
         """
         token = ((30 if probe else 1) * torch.arange(shape[-1], device=like.device).cos()).to(like.dtype)
-        token.requires_grad_(torch.is_grad_enabled())  # Under a frozen body too, or no reader would show.
-        if token.requires_grad and not probe:
-            token.register_hook(self._notice_reading)
+        if torch.is_grad_enabled() and self._watches_filler and not probe:
+            # Under a frozen body too, or no reader would show.
+            token.requires_grad_().register_hook(self._notice_reading)
         return token.expand(*shape).clone()
 
     def _notice_reading(self, gradient: torch.Tensor) -> None:
@@ -110,31 +141,40 @@ class BodySpeedup(Speedup, ABC):
         return self._idle
 
     def _forward(self, body: PreTrainedModel, forward: Forward, how: Pass, *args: object, **keywords: Any) -> object:
+        if vars(body).get(_TAKEN):
+            return forward(*args, **keywords)
         given = {name: value for name, value in keywords.items() if value is not None and value is not False}
         inputs = {**given, self._first_argument[body]: args[0]} if args and args[0] is not None else given
-        others = inputs.keys() - {*_ALONG_TOKENS, *_HARMLESS}
+        accepted = (*_ALONG_TOKENS, *(ENCODED if body in self._decoders else ()))
+        others = inputs.keys() - {*accepted, *_HARMLESS}
         wants = [name for name in ("output_attentions", "output_hidden_states") if getattr(body.config, name, False)]
         if len(args) > 1 or others or wants or keywords.get("return_dict") is False:
-            self._idle = f"the model's body is given {', '.join(sorted(others) or wants) or 'other inputs'}"
-        elif self._filler_is_read or has_layer_hooks(body):  # A callback may add a hook at any step.
-            self._idle = "the padding is read, or the model's layers have hooks"
-        elif (lengths := _lengths(inputs, how)) is None:
-            self._idle = "the inputs are not token sequences with ordinary padding on the right"
+            reason = f"the model's body is given {', '.join(sorted(others) or wants) or 'other inputs'}"
+        elif obstacle := self.obstacle(body):
+            reason = obstacle
+        elif not (lengths := _lengths(inputs, how)):
+            reason = "the inputs are not token sequences with ordinary padding on the right"
         else:
             self._idle = None
-            return self.compute(body, forward, {n: inputs[n] for n in _ALONG_TOKENS if n in inputs}, lengths, how.trial)
+            with replaced(body, **{_TAKEN: True}):
+                return self.compute(body, forward, {n: inputs[n] for n in accepted if n in inputs}, lengths, how.trial)
+        self._idle = self._idle and reason
         return forward(*args, **keywords)
 
 
-def _lengths(inputs: dict[str, Any], how: Pass) -> list[int] | None:
-    """Return each example's length, or `None` unless the batch is right-padded and its padding may be skipped."""
+def right_padded_lengths(mask: torch.Tensor) -> list[int]:
+    """Return each example's length from a mask on the host, or nothing unless all its padding is on the right."""
+    lengths = mask.ne(0).sum(1)
+    on_the_right = torch.equal(mask, (torch.arange(mask.shape[1]) < lengths[:, None]).to(mask.dtype))
+    return lengths.tolist() if on_the_right and lengths.all() else []
+
+
+def _lengths(inputs: dict[str, Any], how: Pass) -> list[int]:
+    """Return each example's length, or nothing unless the batch is right-padded and its padding may be skipped."""
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if ids is None or ids.ndim != 2 or any(inputs[name].shape != ids.shape for name in _ALONG_TOKENS if name in inputs):
-        return None
+        return []
     if mask is None:
         return [ids.shape[1]] * len(ids)
-    mask = mask.cpu()
-    lengths = mask.ne(0).sum(1)
-    on_the_right = torch.equal(mask, (torch.arange(ids.shape[1]) < lengths[:, None]).to(mask.dtype))
-    allowed = how.may_skip_padding or (mask.all() and not how.trial)
-    return lengths.tolist() if on_the_right and lengths.all() and allowed else None
+    mask = host_values(mask)
+    return right_padded_lengths(mask) if how.may_skip_padding or (mask.all() and not how.trial) else []

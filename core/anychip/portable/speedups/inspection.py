@@ -3,9 +3,9 @@
 from torch import nn
 from transformers import PreTrainedModel
 
+from anychip.portable.wrapping import is_users
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-# anychip's hooks serve autocast and data parallel. transformers' remain, idle, once hidden states were asked for.
-_HARMLESS_HOOKS = ("anychip.", "transformers.utils.output_capturing")
 
 
 def pretrained_models(model: nn.Module) -> list[PreTrainedModel]:
@@ -21,5 +21,6 @@ def is_stock(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    hooks = (getattr(hook, "func", hook) for kind in _HOOKS for hook in vars(module)[kind].values())
-    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks)
+    """Whether the module has a hook of the user's."""
+    state = vars(module)
+    return any(is_users(hook) for kind in _HOOKS if state[kind] for hook in state[kind].values())

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 from anychip.contracts import Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, Forward, groups, has_layer_hooks
+from anychip.portable.speedups.bodies import BodySpeedup, Forward, groups
 
 _CACHES = ("past_key_values", "cache")
 # Beyond these, rotary embeddings may be stretched by the batch's width, which a probe's short examples cannot show.
@@ -17,7 +17,7 @@ _USUAL_WIDTHS = ("max_position_embeddings", "original_max_position_embeddings")
 
 class LengthGroups(BodySpeedup):
     def __init__(self, context: SpeedupContext, tokens_per_group: int) -> None:
-        super().__init__(context.model)
+        super().__init__(context)
         self._tokens_per_group = tokens_per_group
         self._usual_widths = {body: min(_usual_widths(body.config.to_dict()), default=math.inf) for body in self.owners}
 
@@ -54,10 +54,6 @@ def _usual_widths(settings: Mapping[str, object]) -> Iterator[int]:
 
 def create(context: SpeedupContext, tokens_per_group: int) -> Speedup | str:
     speedup = LengthGroups(context, tokens_per_group)
-    if not speedup.owners:
-        return "the model holds none of transformers' models"
     if any(vars(module).get("attention_type") == "block_sparse" for module in context.model.modules()):
         return "short examples would switch the model from sparse to full attention for good"
-    if any("capacity" in name for body in speedup.owners for name in vars(body.config)):
-        return "an expert takes only so many of a batch's tokens, which a probe's few examples cannot show"
-    return "the model's layers have hooks" if any(map(has_layer_hooks, speedup.owners)) else speedup
+    return speedup.refusal() or speedup

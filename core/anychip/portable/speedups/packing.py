@@ -1,41 +1,110 @@
-"""Runs a known family's layers on the real tokens alone."""
+"""Runs the blocks of any model on transformers' attention interface on the real tokens alone."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial, wraps
+from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.generic import ModelOutput
 
 from anychip.attributes import replaced
-from anychip.contracts import Pass, Speedup, SpeedupContext
-from anychip.portable.speedups.bodies import BodySpeedup, Forward, body_of, has_layer_hooks, positions_read
-from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
-from anychip.portable.speedups.packed_attention import PackedBatch
-from anychip.portable.speedups.packed_families import FAMILIES
+from anychip.contracts import PackedAttentionCall, Pass, Speedup, SpeedupContext
+from anychip.host_copies import host_values
+from anychip.portable.attention_interface import attention_layers, names_in_forward
+from anychip.portable.speedups.bodies import ENCODED, BodySpeedup, Forward, positions_read, right_padded_lengths
+from anychip.portable.speedups.inspection import has_hooks, is_stock
+from anychip.portable.speedups.last_block import NarrowedBlock
+from anychip.portable.speedups.packed_attention import (
+    PackedAttention,
+    attending_to_packed_masks,
+    masks_among,
+    packed_masks,
+)
+from anychip.portable.speedups.packed_blocks import PackedBlocks
+from anychip.portable.speedups.packed_tokens import PackedTokens
+from anychip.portable.wrapping import is_users
+
+#: If more of the tokens are read, selecting them in the last block costs more than it saves.
+_MOST_READ = 0.8
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """A body's list of blocks, and their attention layers."""
+
+    blocks: nn.ModuleList
+    layers: list[Any]
+    has_cache: bool
+    may_skip_blocks: bool
+    #: The last block, if it runs once and has one attention layer.
+    last: NarrowedBlock | None
+
+    @classmethod
+    def of(cls, body: PreTrainedModel) -> "_Stack | str":
+        """Find the stack, or say why it cannot be packed."""
+        text_model = getattr(body, "language_model", body)
+        lists = [each for each in text_model.modules() if isinstance(each, nn.ModuleList) and attention_layers(each)]
+        if not lists:
+            return "the model does not use transformers' attention interface"
+        blocks, layers = lists[0], attention_layers(lists[0])
+        if not all(map(attention_layers, blocks)) or any(isinstance(each, nn.Conv1d) for each in blocks.modules()):
+            return "the model also mixes tokens outside attention"
+        # The probe's examples are too short to show an effect that begins far into the packed sequence.
+        if any("arange" in names_in_forward(type(layer)) for layer in layers):
+            return "the model's attention counts positions by itself"
+        if not all(type(each).forward.__module__.startswith("transformers.") for each in (*blocks, *layers)):
+            return "the model's layers have code of their own"
+        skips = any(getattr(each, "layerdrop", 0) for each in text_model.modules())
+        last = NarrowedBlock(blocks[-1]) if len(layers) == len(blocks) > 1 and not skips else None
+        return cls(blocks, layers, "use_cache" in inspect.signature(body.forward).parameters, skips, last)
+
+    @property
+    def attention(self) -> str:
+        return self.layers[0].config._attn_implementation or "eager"
+
+    def obstacle(self) -> str | None:
+        """Say what keeps the stack from being packed now. A callback may change a layer at any step."""
+        function = ALL_ATTENTION_FUNCTIONS.get(self.attention)
+        if "flex" in self.attention or (function is not None and "flash" not in self.attention and is_users(function)):
+            return f"the model's attention is {self.attention!r}"
+        if any("forward" in vars(each) and is_users(each.forward) for each in self.blocks.modules()):
+            return "the model's layers have code of their own"
+        return None
+
+    def is_compiled(self) -> bool:
+        return "forward" in vars(self.blocks[-1]) or bool(vars(self.blocks[-1]).get("_compiled_call_impl"))
 
 
 class Packing(BodySpeedup):
-    def __init__(self, context: SpeedupContext, scores_per_group: int, fused_dropout: bool) -> None:
-        super().__init__(context.model)
-        self._costs = (scores_per_group, fused_dropout)
-        self._skipped = {body: _skipped_modules(body) for body in self.owners}
-        self._classifiers = {
-            body: owner
-            for body, owner in self.owners.items()
-            if type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner)
-        }
+    def __init__(self, context: SpeedupContext, attention: PackedAttention) -> None:
+        super().__init__(context, with_decoders=True)
+        self._attention, self._non_blocking = attention, context.backend.capabilities.non_blocking_copies
+        found = {body: _Stack.of(body) for body in self.owners}
+        self.stacks = {body: stack for body, stack in found.items() if isinstance(stack, _Stack)}
+        self.refusals = [each if isinstance(each, str) else each.obstacle() for each in found.values()]
+        self._classifiers = {body: owner for body, owner in self.owners.items() if _classifies_by_first(owner)}
         #: The bodies whose own classifier is running. Any other caller may read any token.
         self._classifying: set[PreTrainedModel] = set()
+        self._narrowed: set[NarrowedBlock] = set()
+        self._until_end_of_pass = ExitStack()
 
     @contextmanager
     def for_pass(self, how: Pass) -> Iterator[None]:
-        with super().for_pass(how), ExitStack() as stack:
+        with super().for_pass(how), self._until_end_of_pass as undo:
+            undo.callback(self._narrowed.clear)
+            for name in {stack.attention for stack in self.stacks.values()}:
+                undo.enter_context(attending_to_packed_masks(name))
+            for layer in (layer for stack in self.stacks.values() for layer in stack.layers):
+                if hasattr(type(layer), "compute_bias"):
+                    undo.enter_context(replaced(layer, forward=partial(_with_short_bias, layer, layer.forward)))
             for body, owner in self._classifiers.items():
-                stack.enter_context(replaced(owner, forward=self._marking_as_classifying(body, owner.forward)))
+                undo.enter_context(replaced(owner, forward=self._marking_as_classifying(body, owner.forward)))
             yield
 
     def _marking_as_classifying(self, body: PreTrainedModel, forward: Callable[..., object]) -> Callable[..., object]:
@@ -46,58 +115,79 @@ class Packing(BodySpeedup):
 
         return classify
 
-    def _tokens_read(self, body: PreTrainedModel, packed: PackedBatch) -> Tensor | None:
-        """Return the tokens whose output is read, which are all that the last layer computes, or `None` for all."""
-        if FAMILIES[body.config.model_type].classifies_by_first:
-            return packed.firsts if body in self._classifying else None
-        if (positions := positions_read(body)) is None:
-            return None
-        read = positions.flatten().to(packed.places.device)[packed.places].nonzero()[:, 0]
-        return read if len(read) else None
+    def obstacle(self, body: PreTrainedModel) -> str | None:
+        return super().obstacle(body) or self.stacks[body].obstacle()
 
     def compute(
         self, body: PreTrainedModel, forward: Forward, inputs: dict[str, Tensor], lengths: list[int], probe: bool
     ) -> ModelOutput:
-        family, (batch_size, width) = FAMILIES[body.config.model_type], inputs["input_ids"].shape
-        # Packing ignores sliding windows, and a probe's examples are too short to reveal that.
-        windowed = width > (getattr(body.config, "sliding_window", None) or width)
-        if windowed or not all(map(is_stock, self._skipped[body])):  # A callback may change a layer at any step.
+        stack, ids, (encoded, encoder_mask) = self.stacks[body], inputs["input_ids"], map(inputs.get, ENCODED)
+        to_device = partial(Tensor.to, device=ids.device, non_blocking=self._non_blocking)
+        positions, encoder_tokens = positions_read(body, ids.shape), None
+        if encoded is not None:
+            encoder_lengths = [encoded.shape[1]] * len(encoded)
+            if encoder_mask is not None and not (encoder_lengths := right_padded_lengths(host_values(encoder_mask))):
+                return forward(**inputs)
+            encoder_tokens = PackedTokens(encoder_lengths, encoded.shape[1], to_device)
+            if positions is not None:  # A decoder is seldom given a mask, but needs nothing after its last label.
+                ends = (positions * torch.arange(1, ids.shape[1] + 1)).amax(1).clamp(min=1).tolist()
+                lengths = list(map(min, lengths, ends))
+        tokens = PackedTokens(lengths, ids.shape[1], to_device)
+        if tokens.count == tokens.width and len(ids) > 1:  # Packed and padded tensors could not be told apart.
             return forward(**inputs)
-        packed = PackedBatch(lengths, width, inputs["input_ids"].device, *self._costs)
-        layers = family.layers(body)
-        read = None if has_hooks(body) else self._tokens_read(body, packed)
-        tokens, shared = family.embed(body, inputs, packed)
-        for layer in layers:
-            run = family.run_layer
-            if layer.training and any(vars(layer).get(f"{kind}_checkpointing") for kind in ("gradient", "activation")):
-                run = partial(checkpoint, run, use_reentrant=False)
-            tokens = run(layer, tokens, packed, shared, read if layer is layers[-1] else None)
-        if family.final_norm:
-            tokens = getattr(body, family.final_norm)(tokens)
-        places = packed.places if read is None else packed.places[read]
-        hidden = self.filler(tokens, (batch_size * width, tokens.shape[-1]), probe).index_copy_(0, places, tokens)
-        outputs = {"last_hidden_state": hidden.view(batch_size, width, -1)}
-        if (pooler := getattr(body, "pooler", None)) is not None:
-            outputs["pooler_output"] = pooler(outputs["last_hidden_state"])
-        return family.output(**outputs)
+        read = self._tokens_read(body, tokens, positions)
+        blocks = PackedBlocks(
+            tokens,
+            partial(self.filler, probe=probe),
+            read,
+            None if encoded is None or encoder_tokens is None else (encoded, encoder_tokens),
+        )
+        with (
+            packed_masks(stack.attention, self._attention, tokens, encoder_tokens, read),
+            blocks.applied(stack.blocks, may_skip_blocks=stack.may_skip_blocks),
+        ):
+            return forward(**inputs, **({"use_cache": False} if stack.has_cache else {}))
+
+    def _tokens_read(self, body: PreTrainedModel, tokens: PackedTokens, positions: Tensor | None) -> Tensor | None:
+        """Return the tokens whose output is read, which are all that the last block finishes, or `None` for all."""
+        if body in self._classifying:
+            read = tokens.starts
+        elif positions is not None:
+            read = positions.flatten()[tokens.places].nonzero()[:, 0]
+        else:
+            return None
+        stack = self.stacks[body]
+        if not 0 < len(read) <= _MOST_READ * tokens.count or not stack.last or stack.is_compiled() or has_hooks(body):
+            return None
+        if stack.last not in self._narrowed:
+            self._narrowed.add(stack.last)
+            self._until_end_of_pass.enter_context(stack.last.applied())
+        return tokens.to_device(read)
 
 
-def _skipped_modules(body: PreTrainedModel) -> list[nn.Module]:
-    """List the layers and attention modules whose own `forward` packing bypasses."""
-    attentions = (module for module in body.modules() if type(module).__name__.endswith("Attention"))
-    return [*FAMILIES[body.config.model_type].layers(body), *attentions]
+def _classifies_by_first(owner: PreTrainedModel) -> bool:
+    """Whether the model is one of the encoders with a head that reads each example's first token alone."""
+    is_classifier = type(owner).__name__.endswith("ForSequenceClassification") and is_stock(owner)
+    is_encoder = not any(getattr(layer, "is_causal", True) for layer in attention_layers(owner))
+    return is_classifier and is_encoder and getattr(owner.config, "classifier_pooling", "cls") == "cls"
 
 
-def _has_own_attention(body: PreTrainedModel) -> bool:
-    function = ALL_ATTENTION_FUNCTIONS.get(body.config._attn_implementation)
-    return function is not None and not str(getattr(function, "__module__", "")).startswith("transformers.")
+def _with_short_bias(layer: Any, forward: Callable[..., object], *args: Tensor, **keywords: Any) -> object:
+    """Run a layer with a relative position bias, as T5's, which would make it for all pairs of packed tokens."""
+    if (mask := next(iter(masks_among(*args, *keywords.values())), None)) is None:
+        return forward(*args, **keywords)
+    if keywords.get("position_bias", False) is None and not layer.has_relative_attention_bias:
+        keywords["position_bias"] = args[0].new_zeros(1, 1, 1, 1)
+    compute_bias, widths = layer.compute_bias, (max(mask.queries.lengths), max(mask.keys.lengths))
+    with replaced(layer, compute_bias=lambda queries, keys, *others, **named: compute_bias(*widths, *others, **named)):
+        return forward(*args, **keywords)
 
 
-def create(context: SpeedupContext, scores_per_group: int, fused_dropout: bool) -> Speedup | str:
-    bodies = [body_of(owner) for owner in pretrained_models(context.model)]
-    if not bodies or any(body.config.model_type not in FAMILIES for body in bodies):
-        return f"it is written for {', '.join(FAMILIES)}"
-    for body in bodies:
-        if has_layer_hooks(body) or _has_own_attention(body) or not all(map(is_stock, (body, *_skipped_modules(body)))):
-            return "the model's layers have hooks, or code of their own"
-    return Packing(context, scores_per_group, fused_dropout)
+def create(
+    context: SpeedupContext,
+    scores_per_group: int,
+    fused_dropout: bool,
+    kernel: Callable[[PackedAttentionCall], Tensor | None] | None,
+) -> Speedup | str:
+    speedup = Packing(context, PackedAttention(scores_per_group, fused_dropout, kernel))
+    return next(filter(None, speedup.refusals), None) or speedup.refusal() or speedup
