@@ -15,7 +15,7 @@ from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
 from support.faults import At, fits
-from support.speedups import trains_like_a_plain_loop, used
+from support.speedups import PACKING_OR_GROUPS, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, TRANSLATE
 from support.trainers import ADAMW, build, extended, logged
 
@@ -30,8 +30,8 @@ from support.trainers import ADAMW, build, extended, logged
         (COMPLETE, "gpt2", {"packing", "labelled_head", "fused_gelu"}),
         (CAUSAL, "llama", {"packing", "labelled_head"}),
         (CLASSIFY, "qwen3", {"packing"}),
-        (COMPLETE, "phi3", {"length_groups", "labelled_head"}),
-        (TRANSLATE, "t5", {"length_groups"}),
+        (COMPLETE, "phi3", {"packing", "labelled_head"}),
+        (TRANSLATE, "t5", {PACKING_OR_GROUPS}),
     ],
 )
 def test_the_gradients_are_the_same_with_less_work(task, family, expected):
@@ -106,7 +106,7 @@ def test_dropout_is_applied_in_the_same_places(task, family, monkeypatch):
 
 @pytest.mark.parametrize(
     ("task", "family", "expected"),
-    [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"length_groups"}), (TAG, "bert", set())],
+    [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"packing"}), (TAG, "bert", set())],
 )
 def test_predictions_are_the_same(task, family, expected):
     model, examples = task.model(family), task.rows(40, longest=70)

@@ -60,6 +60,8 @@ def _rebuilt(config, **changes):
 
 def tiny_model(head, model_type):
     config = _rebuilt(transformers.AutoConfig.for_model(model_type), num_labels=CLASSES)
+    if head == "Seq2SeqLM" and not hasattr(config, "decoder_start_token_id"):
+        config.decoder_start_token_id = _FIXED["decoder_start_token_id"]
     if head == "MaskedImageModeling":
         config.encoder_stride = config.patch_size
     auto = getattr(transformers, f"AutoModelFor{head}")

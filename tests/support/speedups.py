@@ -3,11 +3,17 @@
 import copy
 
 import torch
+import transformers
 
 import anychip
 from support import oracle
 from support.tasks import Stream, collate
 from support.trainers import build, extended
+
+#: Before transformers 5, only decoders such as Llama make their masks and their attention through its interfaces.
+EVERY_FAMILY_PACKS = not transformers.__version__.startswith("4.")
+#: The speed-up that skips the padding of BERT, GPT-2 or T5.
+PACKING_OR_GROUPS = "packing" if EVERY_FAMILY_PACKS else "length_groups"
 
 
 def used(trainer, prefix="speed-up "):

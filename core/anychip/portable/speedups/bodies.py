@@ -35,7 +35,11 @@ Forward: TypeAlias = Callable[..., ModelOutput]
 
 
 def body_of(owner: PreTrainedModel) -> PreTrainedModel:
-    return cast(PreTrainedModel, owner.get_encoder() if owner.config.is_encoder_decoder else owner.base_model)
+    """The model's encoder or base model. Some base models only wrap a decoder, which the head calls directly."""
+    if owner.config.is_encoder_decoder:
+        return cast(PreTrainedModel, owner.get_encoder())
+    decoder = getattr(owner.base_model, "decoder", None)
+    return decoder if isinstance(decoder, PreTrainedModel) else cast(PreTrainedModel, owner.base_model)
 
 
 def reading_only(body: nn.Module, positions: torch.Tensor) -> AbstractContextManager[None]:
