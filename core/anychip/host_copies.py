@@ -12,7 +12,13 @@ def with_host_copy(moved: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
     return moved
 
 
-def host_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor's values on the host. The device is read only if it has no host copy, or has changed since."""
+def host_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the host tensor that this one was copied from, unless it has none or has changed since."""
     original, version = vars(tensor).get(_ORIGINAL, (None, None))
-    return original if original is not None and version == tensor._version else tensor.cpu()
+    return original if original is not None and version == tensor._version else None
+
+
+def host_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor's values on the host. The device is read only if there is no host copy."""
+    original = host_copy(tensor)
+    return tensor.cpu() if original is None else original
