@@ -78,7 +78,8 @@ class Engine:
 
     def place_model(self, model: nn.Module) -> PlacedModel:
         """All ranks call this together."""
-        place(model, self.backend, self.mesh, self.precision, keep_reference=self.verifier.is_wanted)
+        is_checked = self.verifier.is_wanted or bool(self.speedups.offers)
+        place(model, self.backend, self.mesh, self.precision, keep_reference=is_checked)
         self.precision.remember_state()
         placed = self.as_it_is(model)
         placed.attention = self.kernels.attention(model)

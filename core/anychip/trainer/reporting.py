@@ -32,8 +32,8 @@ class PlanPrinter:
             if self._shown.get(topic) != made:
                 news.record(topic, made.value, made.reason)
                 self._shown.record(topic, made.value, made.reason)
-        if news and not self._quiet:
-            tqdm.write(str(news), file=sys.stderr)
+        if (table := str(news)) and not self._quiet:
+            tqdm.write(table, file=sys.stderr)
 
 
 def log_start(trainer: BaseTrainer, layout: StepLayout) -> None:

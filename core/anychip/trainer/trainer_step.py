@@ -46,7 +46,7 @@ class TrainerStep(StepListener):
         self._objective, self._scales_as_stock, self._ends_epoch = objective, False, False
         self._engine, self._current = binding.engine, binding.engine.current
         self._step = binding.engine.training_step(
-            replace(objective, speedup_obstacle="the model is compiled" if self._settings.compile else None),
+            replace(objective, compile_options=self._settings.compile),
             optimizer,
             findings,
             watch,
