@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, cast
 
@@ -54,6 +55,12 @@ def vocabulary_layers(model: nn.Module, size: int) -> dict[str, nn.Module]:
         if _can_shard(layer, size) and all(_can_shard(each, size) for each in holders[_weight(layer)].values()):
             found.update(holders[_weight(layer)])
     return found
+
+
+def keeping_shards(head: nn.Module) -> AbstractContextManager[None]:
+    """A context in which the head, if it is sharded by vocabulary, does not gather its logits."""
+    sharded = next((layer for layer in head.modules() if isinstance(layer, _ByVocabulary)), None)
+    return nullcontext() if sharded is None else sharded._vocabulary.loss.taking_shards()
 
 
 def _weight(layer: nn.Module) -> Tensor:

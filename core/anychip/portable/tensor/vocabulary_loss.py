@@ -1,6 +1,7 @@
 """A causal language model's loss from logits that are sharded by vocabulary, so that no rank holds them in full."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -37,6 +38,13 @@ def cross_entropy(shard: Tensor, targets: Tensor, tokens: int, exchange: Exchang
     return torch.add(total.log(), greatest - target)
 
 
+def sharded_losses(logits: ShardedActivation, targets: Tensor, ignored: int) -> Tensor:
+    """The loss of each position, which is zero where its target is `ignored`."""
+    shard, counts = logits.own_shard().float().flatten(0, -2), targets != ignored
+    losses = cross_entropy(shard, torch.where(counts, targets, 0), logits.shape[-1], logits._exchange)
+    return torch.where(counts, losses, 0)
+
+
 class VocabularyLoss:
     """Takes the place of a stock model's stock loss. Any other model or loss gets gathered logits."""
 
@@ -54,12 +62,16 @@ class VocabularyLoss:
     def takes_shards_of(self, head: nn.Module) -> bool:
         return self._takes_shards and not is_watched(head)
 
+    def taking_shards(self) -> AbstractContextManager[None]:
+        """A context in which the head does not gather its logits."""
+        return replaced(self, _takes_shards=True)
+
     def _forward(self, forward: Callable[..., Any], /, *args: object, **keywords: object) -> object:
         loss = self._owner.loss_function  # Context parallel wraps it in a partial, and a user may replace it.
         is_ours = any(each == self._loss for each in (loss, *getattr(loss, "args", ())) if callable(each))
         if not (self.loss_only and is_ours and keywords.get("labels") is not None) or is_watched(self._owner):
             return forward(*args, **keywords)
-        with replaced(self, _takes_shards=True):
+        with self.taking_shards():
             output = forward(*args, **keywords)
         if isinstance(output, tuple):
             return tuple(map(_without_shards, output))
@@ -81,14 +93,10 @@ class VocabularyLoss:
             return ForCausalLMLoss(*given, **keywords)
         if shift_labels is None:
             shift_labels = functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-        shard = logits.own_shard().float().flatten(0, -2)
-        targets = shift_labels.to(shard.device).reshape(len(shard))
-        counts = targets != ignore_index
-        losses = cross_entropy(shard, torch.where(counts, targets, 0), vocab_size, self._exchange)
-        divisor = counts.sum() if num_items_in_batch is None else num_items_in_batch
-        return torch.where(counts, losses, 0).sum() / (
-            divisor.to(shard.device) if torch.is_tensor(divisor) else divisor
-        )
+        targets = shift_labels.to(logits.device).flatten()
+        divisor = targets.ne(ignore_index).sum() if num_items_in_batch is None else num_items_in_batch
+        total = sharded_losses(logits, targets, ignore_index).sum()
+        return total / (divisor.to(total.device) if torch.is_tensor(divisor) else divisor)
 
 
 def _without_shards(value: object) -> object:
