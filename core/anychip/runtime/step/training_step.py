@@ -110,7 +110,7 @@ class TrainingStep:
         batches = max(placed.mesh.world.all_gather_object(len(own))) * options.steps
         self.findings.speedups = self.speedups.choose(first.batch, batches, self.findings.speedups, until)
         module = self._wrap(options.data_parallel)  # Last, since data parallel would take a probe for a step.
-        self.module = self._compilation.compile(module, options.compile, by_block=self.speedups.change_passes)
+        self.module = self._compilation.compile(module, options.compile, sped_up=self.speedups.change_passes)
         return self.module
 
     def _wrap(self, options: DataParallelOptions) -> nn.Module:
