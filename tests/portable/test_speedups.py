@@ -187,8 +187,10 @@ def test_names_are_checked_and_one_that_is_not_used_warns():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("has_avx512", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_blocked_products_of_both_layouts(family, monkeypatch):
+def test_blocked_products_of_both_layouts(family, has_avx512, monkeypatch):
+    monkeypatch.setattr(products, "_HAS_AVX512", has_avx512)
     for name, value in {"_SMALLEST_MATRIX": 1, "_COLUMNS": 7, "create": lambda _: products.BlockedProducts()}.items():
         monkeypatch.setattr(products, name, value)
     model = COMPLETE.model(family)

@@ -67,7 +67,7 @@ def anychip_speedups(backend: Backend) -> list[SpeedupOffer]:
     return [
         *portable.speedup_offers(default=True, tokens_per_group=96, logits_at_once=2**24, fused_dropout=False),
         offer(name="cheap_dropout", reason="masks are drawn in bulk", create=dropout.create),
-        offer(name="blocked_products", reason="wide products are tiled", create=products.create),
+        offer(name="blocked_products", reason="large products use oneDNN, or are tiled", create=products.create),
         offer(name="keep_memory", reason="freed memory is used again", create=allocator.create, suits_compiling=True),
     ]
 

@@ -1,4 +1,4 @@
-"""Speeds up large matrix products on AMD processors, where MKL runs at about half speed when the result is wide."""
+"""Speeds up large matrix products on AMD processors, where MKL leaves AVX-512 unused and is slow for wide results."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,18 +13,34 @@ from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip_cpu.instructions import processor_features
 
 _COLUMNS = 384
-_SMALLEST_MATRIX = 2**20
+#: With AVX-512 oneDNN is faster for all but small products. Without it, only wide ones can gain.
+_HAS_AVX512 = "avx512f" in processor_features()
+_SMALLEST_MATRIX = 2**16 if _HAS_AVX512 else 2**20
 _FEWEST_ROWS = 32
 
 
-def product(left: Tensor, right: Tensor) -> Tensor:
+def _by_onednn(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(left, right.t(), bias, "none", [], ""))
+
+
+def _in_blocks(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     # oneDNN is faster still, but only if it need not rearrange either side.
     if left.is_contiguous() and right.t().is_contiguous() and left.shape[1] < right.shape[1]:
-        return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(left, right.t(), None, "none", [], ""))
+        return _by_onednn(left, right, bias)
     result = left.new_empty(len(left), right.shape[1])
     for block, columns in zip(result.split(_COLUMNS, 1), right.split(_COLUMNS, 1), strict=True):
         torch.matmul(left, columns, out=block)
-    return result
+    return result if bias is None else result.add_(bias)
+
+
+def _with_rows(matrix: Tensor, rows: int) -> Tensor:
+    return matrix if len(matrix) == rows else torch.cat([matrix, matrix.new_zeros(rows - len(matrix), matrix.shape[1])])
+
+
+def _rounded_up(rows: int) -> int:
+    """Round to one of eight sizes for each doubling. oneDNN generates and keeps code for each shape that it meets."""
+    step = max(8, 2 ** (rows.bit_length() - 4))
+    return -(-rows // step) * step
 
 
 class _Product(torch.autograd.Function):
@@ -33,17 +49,27 @@ class _Product(torch.autograd.Function):
         for_left, for_right, _ = context.needs_input_grad
         context.save_for_backward(left if for_right else None, right if for_left else None)
         context.transposed = not right.is_contiguous()
-        return product(left, right) if bias is None else product(left, right).add_(bias)
+        # A transposed left side varies in its columns, not in its rows.
+        context.by_onednn = _HAS_AVX512 and left.is_contiguous()
+        if not context.by_onednn:
+            return _in_blocks(left, right, bias)
+        # `resize_` drops the added rows without making a view, which a later operation could not change in place.
+        return _by_onednn(_with_rows(left, _rounded_up(len(left))), right, bias).resize_(len(left), right.shape[1])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        left, right = context.saved_tensors
-        multiply = torch.matmul if torch.is_grad_enabled() else product  # For a gradient of a gradient.
+        (left, right), rows = context.saved_tensors, len(gradient)
+        for_bias = gradient.sum(0) if context.needs_input_grad[2] else None
+        multiply: Callable[[Tensor, Tensor], Tensor] = _in_blocks
+        if torch.is_grad_enabled():  # For a gradient of a gradient.
+            multiply = torch.matmul
+        elif context.by_onednn:
+            multiply, gradient = _by_onednn, _with_rows(gradient, _rounded_up(rows))
         for_right = None
         if left is not None:  # Laid out as the weight is, so that it need not be copied.
+            left = _with_rows(left, len(gradient))
             for_right = multiply(gradient.t(), left).t() if context.transposed else multiply(left.t(), gradient)
-        for_left = None if right is None else multiply(gradient, right.t())
-        return for_left, for_right, gradient.sum(0) if context.needs_input_grad[2] else None
+        return None if right is None else multiply(gradient, right.t())[:rows], for_right, for_bias
 
 
 _multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
@@ -51,14 +77,15 @@ _multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
 
 def _suits(left: Tensor, right: Tensor, bias: Tensor | None, probe: bool) -> bool:
     """Whether the operands are plain fp32 tensors on the CPU, and large enough to gain."""
+    if (right.numel() if left.is_contiguous() else max(left.numel(), right.numel())) < _SMALLEST_MATRIX:
+        return False
     given = (left, right) if bias is None else (left, right, bias)
     if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype is torch.float32 for t in given):
         return False
     dense = left.layout is right.layout is torch.strided and left.ndim > 1 and right.ndim == 2
     if not dense or (bias is not None and bias.ndim != 1) or torch.is_autocast_enabled("cpu"):
         return False
-    rows = left.shape[:-1].numel()
-    return bool(max(left.numel(), right.numel()) >= _SMALLEST_MATRIX and rows >= (1 if probe else _FEWEST_ROWS))
+    return left.shape[:-1].numel() >= (1 if probe else _FEWEST_ROWS)
 
 
 class BlockedProducts(Speedup):

@@ -10,6 +10,9 @@ from transformers.activations import NewGELUActivation
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
 
+# A compiled block would be compiled again for each new function.
+_GELU = partial(functional.gelu, approximate="tanh")
+
 
 class FusedGelu(Speedup):
     def __init__(self, context: SpeedupContext) -> None:
@@ -19,7 +22,7 @@ class FusedGelu(Speedup):
     def for_pass(self, how: Pass) -> Iterator[None]:
         with ExitStack() as stack:
             for module in self.modules:
-                stack.enter_context(replaced(module, forward=partial(functional.gelu, approximate="tanh")))
+                stack.enter_context(replaced(module, forward=_GELU))
             yield
 
 
