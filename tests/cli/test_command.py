@@ -1,18 +1,22 @@
 import json
+import os
 import re
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import transformers
 
+from anychip.arguments.reading import REFUSED
 from anychip.cli import main
 from anychip.recipes.recipe_run import Run
 from anychip.recipes.recipe_trainer import RecipeTrainer
 from anychip.recipes.refusals import Watcher
-from anychip.recipes.settings.job import Job, shown_flag
+from anychip.recipes.settings.job import Job, flag, shown_flag
 from support import ROOT
 from support.files import WORDS, train_command
 
@@ -244,3 +248,21 @@ def test_help_names_every_flag_and_so_do_the_docs(capsys):
     flags = [shown_flag(name) for name in Job.__dataclass_fields__]
     assert [name for name in (*flags, "--weight-decay") if name not in shown] == []
     assert [name for name in flags if name not in docs] == []
+
+
+def test_help_shows_no_private_or_refused_flag(capsys):
+    assert main(["train", "--help"]) == 0
+    shown = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert {"--backend", "--fully-shard", "--tensor-parallel-size"} <= shown
+    assert shown & {*map(flag, REFUSED), "--do-predict"} == set()
+    assert [name for name in shown if name.startswith("---")] == []
+
+
+@pytest.mark.parametrize("words", [["backends"], ["merge", "--help"], ["run", "prints.py"]], ids=" ".join)
+def test_a_closed_pipe_gives_no_traceback(words):
+    Path("prints.py").write_text("print('x' * 10**5)")
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run([sys.executable, "-m", "anychip", *words], stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert (done.returncode, "Error" in done.stderr) == (0, False)

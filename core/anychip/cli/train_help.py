@@ -7,7 +7,7 @@ from anychip.recipes.settings.job import Job, flag, shown_flag
 from anychip.recipes.settings.resolving import known_settings
 from anychip.trainer import TrainingArguments
 
-_WIDTH, _INDENT = 118, 36
+_WIDTH, _INDENT = 118, 37
 _USAGE = """\
 usage: anychip train [CONFIG ...] [--from-run RUN] [flags]
 
@@ -89,8 +89,9 @@ def _entry(name: str) -> str:
     meaning = _MEANINGS.get(name) or (Job if is_ours else TrainingArguments).__dataclass_fields__[name].metadata["help"]
     if bool not in setting.kinds and setting.default not in (None, 0, "", -1) and "default" not in meaning.lower():
         meaning += f" Default: {setting.default}."
-    value = "" if bool in setting.kinds else " N" if setting.kinds <= {int, float} else " X"
-    start = f"  {shown_flag(name) if is_ours else flag(name)}{value}{' ...' * (bool(value) and list in setting.kinds)}"
+    value = " N" if setting.kinds <= {int, float} else "" if setting.kinds == {bool} else " VALUE"
+    value = " [VALUE]" if value and bool in setting.kinds else value
+    start = f"  {shown_flag(name) if is_ours else flag(name)}{value}{' ...' * (value == ' VALUE' and list in setting.kinds)}"
     return _filled(meaning, start.ljust(_INDENT), " " * _INDENT)
 
 
