@@ -15,7 +15,7 @@ from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
 from support.faults import At, fits
-from support.speedups import trains_like_a_plain_loop, used
+from support.speedups import PACKING_OR_GROUPS, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, TRANSLATE
 from support.trainers import ADAMW, build, extended, logged
 
@@ -30,8 +30,8 @@ from support.trainers import ADAMW, build, extended, logged
         (COMPLETE, "gpt2", {"packing", "labelled_head", "fused_gelu"}),
         (CAUSAL, "llama", {"packing", "labelled_head"}),
         (CLASSIFY, "qwen3", {"packing"}),
-        (COMPLETE, "phi3", {"length_groups", "labelled_head"}),
-        (TRANSLATE, "t5", {"length_groups"}),
+        (COMPLETE, "phi3", {"packing", "labelled_head"}),
+        (TRANSLATE, "t5", {PACKING_OR_GROUPS}),
     ],
 )
 def test_the_gradients_are_the_same_with_less_work(task, family, expected):
@@ -57,7 +57,7 @@ def test_the_last_layer_runs_only_where_the_head_reads_it(family, monkeypatch):
     model, examples, sizes = COMPLETE.model(family), COMPLETE.rows(4, longest=40), []
     kind = next(type(module) for name, module in model.named_modules() if name.endswith(".mlp"))
     forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(len(hidden)) or forward(self, hidden))
+    monkeypatch.setattr(kind, "forward", lambda self, hidden: sizes.append(hidden.shape[1]) or forward(self, hidden))
     build(model, extended(speedups=True), examples).train()
     predicted = sum(label != -100 for example in examples for label in example["labels"][1:])
     assert sizes[-2:] == [sum(len(example["labels"]) for example in examples), predicted]
@@ -106,7 +106,7 @@ def test_dropout_is_applied_in_the_same_places(task, family, monkeypatch):
 
 @pytest.mark.parametrize(
     ("task", "family", "expected"),
-    [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"length_groups"}), (TAG, "bert", set())],
+    [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"packing"}), (TAG, "bert", set())],
 )
 def test_predictions_are_the_same(task, family, expected):
     model, examples = task.model(family), task.rows(40, longest=70)
