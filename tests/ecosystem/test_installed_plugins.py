@@ -32,6 +32,12 @@ def shell(tmp_path):
     return run
 
 
+def test_the_readmes_command_installs_a_backend(shell):
+    [command] = (text for _, text in blocks_of(ROOT / "README.md", "console") if text.startswith("pip"))
+    assert "Successfully installed anychip-" in shell(f"cd '{ROOT}' && {command}")
+    assert re.search(r"\ncpu +yes ", shell("anychip backends"))
+
+
 def test_the_walk_through_word_for_word(shell):
     printed, page = {}, ROOT / "docs" / "writing-a-plugin.md"
     for language, text in blocks_of(page, "console", "diff", "python", "text"):
