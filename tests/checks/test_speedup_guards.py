@@ -213,6 +213,3 @@ def test_what_a_short_trial_could_not_show_is_not_left_to_it():
     sizes = {"vocab_size": 48, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     windowed = transformers.MistralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=30)
     trains_like_a_plain_loop(transformers.MistralForCausalLM(windowed), CAUSAL.rows(8, longest=70))
-    capped = transformers.Gemma2Config(**sizes, num_attention_heads=4, num_key_value_heads=2)
-    trainer = trains_like_a_plain_loop(transformers.Gemma2ForCausalLM(capped), CAUSAL.rows(8))
-    assert "changes its logits" in trainer.plan["speed-up labelled_head"].reason

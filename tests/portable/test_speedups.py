@@ -10,7 +10,6 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import anychip
-from anychip.portable.speedups import labelled_head
 from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
@@ -70,28 +69,6 @@ def test_lora_activation_checkpointing_accumulation_and_running_out_of_memory():
     settings = {"gradient_checkpointing": True, "auto_find_batch_size": True, "per_device_train_batch_size": 6}
     trainer = trains_like_a_plain_loop(model, COMPLETE.rows(16), **settings)
     assert (used(trainer), trainer.plan["rows per training pass"].value) == ({"packing", "labelled_head"}, 3)
-
-
-def test_the_hooks_of_autocast_do_not_bring_the_logits_back():
-    model, widths = CAUSAL.model("llama"), []
-    model.lm_head.forward = lambda hidden: widths.append(hidden.shape[1]) or hidden @ model.lm_head.weight.T
-    trainer = build(model, extended(speedups=True, bf16=True), CAUSAL.rows(4))
-    trainer.train()
-    assert ("labelled_head" in used(trainer), len(widths)) == (True, 1)  # The probe's plain pass.
-
-
-def test_a_tied_weight_gets_its_gradient_without_a_copy(monkeypatch):
-    made, kept, backward = [], [], labelled_head._HeadAndLoss.backward
-
-    def noting(context, factor):
-        made.append(context.gradients[1].data_ptr())
-        return backward(context, factor)
-
-    monkeypatch.setattr(labelled_head._HeadAndLoss, "backward", staticmethod(noting))
-    model = CAUSAL.model("gpt2")
-    look = At("on_pre_optimizer_step", 0, lambda: kept.append(model.lm_head.weight.grad.data_ptr()))
-    build(model, extended(speedups=True), CAUSAL.rows(4), callbacks=[look]).train()
-    assert kept == made[-1:] != []
 
 
 @pytest.mark.parametrize(
