@@ -1,139 +1,143 @@
-"""anychip's Trainer beside its peers, each in a process of its own, taking turns on the same batches.
+"""anychip beside its peers, each in a process of its own, taking turns on the same batches. Prints Markdown tables.
 
-python benchmarks/speed/race.py --banking77 FOLDER --e2e FOLDER [--workloads classifier tiny] [--peers stock]
+python benchmarks/speed/race.py --banking77 FOLDER --e2e FOLDER [--workloads sft tiny] [--peers stock]
 
-It runs on the backend that anychip would choose. Set ANYCHIP_SPEEDUPS=1 for one where they are not the default.
+It runs on the backend that anychip would choose. On an accelerator all peers use bf16, and TRL's padding_free and
+Liger's kernels take part where they are installed. That part has not yet been run.
 """
 
 import argparse
 import multiprocessing
-import resource
+import socket
+import sys
+import tempfile
 import time
-import warnings
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 
-#: For each workload: the steps of a turn, the timed turns, and the peers that it is worth running.
-PLANS = {
-    "classifier": (10, 5, ["stock", "stock-grouped", "accelerate", "fabric", "bare"]),
-    "completion": (3, 5, ["stock", "accelerate", "fabric", "bare"]),
-    "blocks": (2, 5, ["stock"]),
-    "evaluation": (19, 5, ["stock"]),
-    "tiny": (25, 60, ["stock", "accelerate", "fabric", "bare"]),
-}
-WARM_UP = 2
+import competitor
+import torch
+from events import EVENTS
+from peers import PEERS
+from tables import Result, markdown
+
+#: The package that each of these peers needs, and whether it also needs an accelerator.
+_NEEDS = {"fabric": ("lightning_fabric", False), "padding-free": ("flash_attn", True), "liger": ("liger_kernel", True)}
 
 
-def load(name, options):
-    import transformers
-    import workloads
+class Options(argparse.Namespace):
+    def turns_of(self, event):
+        return min(event.turns, self.turns or event.turns)
 
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    transformers.set_seed(42)
-    return getattr(workloads, name)(options)
+    def peers_of(self, event):
+        ours, *rivals = filter(self._can_run, event.peers)
+        return [ours, *([rival for rival in rivals if rival in (self.peers or ())] or rivals)]
 
-
-def compete(name, peer, options, pipe):
-    """Sends the seconds and the real tokens of each turn, and the peak memory so far."""
-    import torch
-    from peers import PEERS
-
-    workload, (steps, turns, _), tokens, done = load(name, options), PLANS[name], [], 0
-    collate = workload.collate
-    workload.collate = lambda rows: tokens.append(sum(len(row["input_ids"]) for row in rows)) or collate(rows)
-
-    def after_step():
-        nonlocal done, started
-        done += 1
-        if (done - WARM_UP) % steps == 0 and done >= WARM_UP:
-            if torch.accelerator.is_available():
-                torch.accelerator.synchronize()
-            seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            pipe.send((seconds, sum(tokens[max(0, done - steps) : done]), peak))
-            pipe.recv()
-            started = time.perf_counter()
-
-    pipe.recv()
-    started = time.perf_counter()
-    PEERS[peer](workload, 0 if name == "evaluation" else WARM_UP + steps * turns, after_step)
+    def _can_run(self, peer):
+        package, needs_gpu = _NEEDS.get(peer, ("torch", False))
+        return find_spec(package) is not None and (self.on_gpu or not needs_gpu)
 
 
-def race(name, options):
-    context, (steps, turns, rivals) = multiprocessing.get_context("spawn"), PLANS[name]
-    pipes, processes = {}, []
-    for peer in ("anychip", *(rival for rival in rivals if rival in (options.peers or rivals))):
-        pipes[peer], theirs = context.Pipe()
-        processes.append(context.Process(target=compete, args=(name, peer, options, theirs)))
-        processes[-1].start()
-        theirs.close()
-    results = {peer: [] for peer in pipes}
-    for turn in range(1 + turns):
-        for peer in list(pipes)[:: -1 if turn % 2 else 1]:
-            time.sleep(0.05)  # The last one's threads spin for a while.
-            pipes[peer].send(None)
-            results[peer].append(pipes[peer].recv())
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(None)
-        process.join()
-
-    print(f"\n{name}, {steps * turns} steps: anychip's real tokens a second and peak memory, over each peer's")
-    ours = results["anychip"][1:]
-    for peer, (_, *theirs) in results.items():
-        ratios = [rate([mine]) / rate([other]) for mine, other in zip(ours, theirs, strict=True)]
-        print(
-            f"  {peer:<14}{1000 * sum(each[0] for each in theirs) / steps / turns:8.1f} ms a step  "
-            f"{rate(ours) / rate(theirs):5.2f}x ({min(ratios):.2f} to {max(ratios):.2f} by turn)  "
-            f"memory {ours[-1][2] / theirs[-1][2]:.2f}x",
-            flush=True,
-        )
+def start(target, *args, on_gpu, until):
+    """Start a process that lives until the stack is closed. Returns the pipe to it."""
+    # A server that has done the imports saves seconds for each process, but an accelerator does not survive a fork.
+    context = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=target, args=(*args, theirs))
+    process.start()
+    theirs.close()
+    until.callback(process.join)
+    until.callback(process.kill)
+    return ours
 
 
-def rate(turns):
-    return sum(tokens for _, tokens, _ in turns) / sum(seconds for seconds, _, _ in turns)
+def environments(ranks):
+    """What a launcher would tell each rank."""
+    if ranks == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
 
 
-def gradient_error(name, options):
-    """Of one real step with the speed-ups against the same without, in fp32 and with dropout off."""
-    import torch
-    from peers import PEERS
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
+def take_turns(name, options):
+    """Return the turns of each peer's first rank, without the warm-up."""
+    event = EVENTS[name]
+    with ExitStack() as until:
+        pipes = {
+            peer: [
+                start(competitor.compete, name, peer, options, environment, on_gpu=options.on_gpu, until=until)
+                for environment in environments(event.ranks)
+            ]
+            for peer in options.peers_of(event)
+        }
+        for ranks in pipes.values():
+            for pipe in ranks:
+                pipe.recv()
+        turns = {peer: [] for peer in pipes}
+        for number in range(options.turns_of(event) + 2):
+            for peer in list(pipes)[:: -1 if number % 2 else 1]:
+                time.sleep(0.05)  # The last one's threads spin for a while.
+                for pipe in pipes[peer]:
+                    pipe.send(None)
+                first, *_ = [pipe.recv() for pipe in pipes[peer]]
+                turns[peer].append(first)
+    return {peer: each[1:] for peer, each in turns.items()}
 
-    gradients = []
-    for speedups in (True, False):
-        workload = load(name, options)
-        for module in workload.model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.0
 
-        def keep(optimizer, *_):
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            gradients.append(torch.cat([weight.grad.flatten().cpu() for weight in weights if weight.grad is not None]))
-
-        with register_optimizer_step_pre_hook(keep):
-            PEERS["anychip"](workload, 1, lambda: None, speedups=speedups, max_grad_norm=0.0)
-    fast, plain = (each.double() for each in gradients)
-    print(f"  relative gradient error {(fast - plain).norm() / plain.norm():.1e}")
+def run(name, options):
+    started, event = time.perf_counter(), EVENTS[name]
+    result = Result(event, take_turns(name, options))
+    if event.checks_gradient and not options.no_gradient_check:
+        with ExitStack() as until:
+            pipe = start(competitor.gradient_error, name, options, on_gpu=options.on_gpu, until=until)
+            result.gradient_error = pipe.recv()
+    used = ", ".join(result.turns[result.ours][-1].speedups) or "none"
+    print(f"{name} took {time.perf_counter() - started:.0f} s. Speed-ups in training: {used}", file=sys.stderr)
+    return result
 
 
-def main():
+def read_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--banking77", type=Path, help="a folder with train.csv and test.csv")
     parser.add_argument("--e2e", type=Path, help="a folder with devset.csv")
-    parser.add_argument("--workloads", nargs="+", choices=PLANS, default=list(PLANS))
-    parser.add_argument("--peers", nargs="+", choices=PLANS["classifier"][2])
-    options = parser.parse_args()
-    needs = {"classifier": "banking77", "evaluation": "banking77", "completion": "e2e", "blocks": "e2e"}
+    parser.add_argument("--workloads", nargs="+", choices=EVENTS, default=list(EVENTS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="only these, in a workload that has any of them")
+    parser.add_argument("--turns", type=int, help="at most so many timed turns")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
+    parser.add_argument("--no-gradient-check", action="store_true")
+    options = parser.parse_args(namespace=Options(on_gpu=torch.accelerator.is_available()))
     for name in options.workloads:
-        if name in needs and getattr(options, needs[name]) is None:
-            parser.error(f"the workload {name} needs --{needs[name]}")
-    for name in options.workloads:
-        race(name, options)
-        if name in ("classifier", "completion", "blocks"):
-            # Apart, since a later process would inherit this one's peak memory.
-            checker = multiprocessing.get_context("spawn").Process(target=gradient_error, args=(name, options))
-            checker.start()
-            checker.join()
+        if (data := EVENTS[name].data) and getattr(options, data) is None:
+            parser.error(f"the workload {name} needs --{data}")
+    return options
+
+
+def why_left_out(event, options):
+    if options.on_gpu and event.on_stand_in:
+        return "the stand-in cannot take a real accelerator's place"
+    if options.on_gpu and event.ranks > torch.accelerator.device_count():
+        return f"it needs {event.ranks} devices"
+    return None
+
+
+def main():
+    options, results, failed = read_options(), {}, []
+    multiprocessing.set_forkserver_preload(["anychip.trainer"])
+    with tempfile.TemporaryDirectory() as options.folder:
+        for name in options.workloads:
+            if reason := why_left_out(EVENTS[name], options):
+                print(f"{name} is left out, since {reason}.", file=sys.stderr)
+                continue
+            try:
+                results[name] = run(name, options)
+            except (EOFError, ConnectionError):  # The process has printed its traceback.
+                failed.append(name)
+    print(markdown(results))
+    if failed:
+        sys.exit(f"These workloads failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,74 @@
+"""The race's events: which workload each trains, for how long, and against whom."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import workloads
+
+
+@dataclass(frozen=True)
+class Event:
+    title: str
+    load: Callable
+    #: The option that names the folder of its data.
+    data: str | None = None
+    #: The first is ours, and is compared with the others.
+    peers: tuple[str, ...] = ("anychip", "stock")
+    #: The steps that hold the set-up and the probes, which are neither timed nor counted.
+    warm_up: int = 2
+    #: The timed turns, and the steps of each.
+    turns: int = 0
+    steps: int = 0
+    #: The steps whose work is counted. They follow the timed ones, since counting is slow.
+    counted: int = 2
+    checks_gradient: bool = False
+    ranks: int = 1
+    #: For the arguments of every peer.
+    settings: dict = field(default_factory=dict)
+    #: It runs on the tests' stand-in for an accelerator, which notes each time that the host would wait.
+    on_stand_in: bool = False
+
+
+def _trained(title, load, data, steps, turns=5, rivals=(), counted=2):
+    peers = ("anychip", "stock", *rivals)
+    return Event(title, load, data, peers, turns=turns, steps=steps, counted=counted, checks_gradient=True)
+
+
+def _on_two_ranks(name, title, load, data, steps, turns):
+    peers = ("anychip", "speedups-off")
+    event = partial(Event, load=load, data=data, peers=peers, turns=turns, steps=steps, counted=1, ranks=2)
+    return {
+        f"{name}-replicated": event(f"{title}, two ranks"),
+        f"{name}-sharded": event(f"{title}, two ranks, fully sharded", settings={"fully_shard": True}),
+    }
+
+
+def _on_stand_in(title, family, accumulation=1):
+    load = partial(workloads.padded, family=family, accumulation=accumulation)
+    return Event(title, load, peers=("speedups-on", "speedups-off", "stock"), warm_up=4, counted=4, on_stand_in=True)
+
+
+_LOOPS = ("accelerate", "fabric", "bare")
+_BANKING, _E2E = "all-MiniLM-L6-v2 on Banking77, batch 32", "distilgpt2 on E2E, batch 8"
+EVENTS = {
+    "classifier": _trained(_BANKING, workloads.classifier, "banking77", 8, rivals=("stock-grouped", *_LOOPS)),
+    "completion": _trained(f"{_E2E}, loss on the completion", workloads.completion, "e2e", 3, 4, _LOOPS),
+    "blocks": _trained("distilgpt2 on 4 blocks of 128 tokens, all labelled", workloads.blocks, "e2e", 2, 4, counted=1),
+    "sft": _trained(
+        "TRL's `SFTTrainer`, LoRA, SmolLM2-135M on E2E, batch 4", workloads.sft, "e2e", 2, 5, ("padding-free", "liger")
+    ),
+    "seq2seq": _trained("`Seq2SeqTrainer`, flan-t5-small on E2E, batch 8", workloads.seq2seq, "e2e", 3),
+    "embedding": _trained(f"sentence-transformers, {_BANKING}", workloads.embedding, "banking77", 8),
+    "evaluation": Event(
+        "Predicting Banking77's test set, batch 32", workloads.evaluation, "banking77", turns=5, steps=18
+    ),
+    "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=60, steps=25),
+    **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", 4, 4),
+    **_on_two_ranks("completion", _E2E, workloads.completion, "e2e", 1, 4),
+    "half": Event("bf16 weights, LoRA, SmolLM2-135M on Banking77, batch 16", workloads.half, "banking77"),
+    "long": Event("Vocabulary 128k, length 2,048, LoRA, 8 layers of width 512", workloads.long, warm_up=1, counted=1),
+    "reads-bert": _on_stand_in("BERT", "bert"),
+    "reads-llama": _on_stand_in("Llama", "llama"),
+    "reads-accumulated": _on_stand_in("Llama, accumulation 4", "llama", 4),
+}
