@@ -110,6 +110,7 @@ def _install_stand_in():
     from plugins import stand_in
 
     stand_in.install("acme")
+    torch.accelerator.empty_cache = lambda: None  # The stock Trainer calls it, and the stand-in has no allocator.
     os.environ.update(ANYCHIP_BACKEND="acme", ACCELERATE_TORCH_DEVICE="acme:0")
     return stand_in.state.waits
 

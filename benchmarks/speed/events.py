@@ -21,23 +21,26 @@ class Event:
     turns: int = 0
     steps: int = 0
     #: The steps whose work is counted. They follow the timed ones, since counting is slow.
-    counted: int = 2
+    counted: int = 1
+    #: Further peers, which leave after so many timed turns.
+    lesser_peers: tuple[str, ...] = ()
+    lesser_turns: int = 2
     checks_gradient: bool = False
     ranks: int = 1
     #: For the arguments of every peer.
     settings: dict = field(default_factory=dict)
     #: It runs on the tests' stand-in for an accelerator, which notes each time that the host would wait.
     on_stand_in: bool = False
+    #: If not, it runs only when it is named.
+    is_default: bool = True
 
 
-def _trained(title, load, data, steps, turns=5, rivals=(), counted=2):
-    peers = ("anychip", "stock", *rivals)
-    return Event(title, load, data, peers, turns=turns, steps=steps, counted=counted, checks_gradient=True)
+def _trained(title, load, data, steps, turns=5, **more):
+    return Event(title, load, data, turns=turns, steps=steps, checks_gradient=True, **more)
 
 
-def _on_two_ranks(name, title, load, data, steps, turns):
-    peers = ("anychip", "speedups-off")
-    event = partial(Event, load=load, data=data, peers=peers, turns=turns, steps=steps, counted=1, ranks=2)
+def _on_two_ranks(name, title, load, data, **more):
+    event = partial(Event, load=load, data=data, peers=("anychip", "speedups-off"), turns=4, ranks=2, **more)
     return {
         f"{name}-replicated": event(f"{title}, two ranks"),
         f"{name}-sharded": event(f"{title}, two ranks, fully sharded", settings={"fully_shard": True}),
@@ -52,22 +55,26 @@ def _on_stand_in(title, family, accumulation=1):
 _LOOPS = ("accelerate", "fabric", "bare")
 _BANKING, _E2E = "all-MiniLM-L6-v2 on Banking77, batch 32", "distilgpt2 on E2E, batch 8"
 EVENTS = {
-    "classifier": _trained(_BANKING, workloads.classifier, "banking77", 8, rivals=("stock-grouped", *_LOOPS)),
-    "completion": _trained(f"{_E2E}, loss on the completion", workloads.completion, "e2e", 3, 4, _LOOPS),
-    "blocks": _trained("distilgpt2 on 4 blocks of 128 tokens, all labelled", workloads.blocks, "e2e", 2, 4, counted=1),
+    "classifier": _trained(_BANKING, workloads.classifier, "banking77", 6, lesser_peers=("stock-grouped", *_LOOPS)),
+    "completion": _trained(f"{_E2E}, loss on the completion", workloads.completion, "e2e", 2, lesser_peers=("bare",)),
+    "blocks": _trained("distilgpt2 on 4 blocks of 128 tokens, all labelled", workloads.blocks, "e2e", 1, turns=4),
     "sft": _trained(
-        "TRL's `SFTTrainer`, LoRA, SmolLM2-135M on E2E, batch 4", workloads.sft, "e2e", 2, 5, ("padding-free", "liger")
+        "TRL's `SFTTrainer`, LoRA, SmolLM2-135M on E2E, batch 4",
+        workloads.sft,
+        "e2e",
+        2,
+        peers=("anychip", "stock", "padding-free", "liger"),
     ),
-    "seq2seq": _trained("`Seq2SeqTrainer`, flan-t5-small on E2E, batch 8", workloads.seq2seq, "e2e", 3),
-    "embedding": _trained(f"sentence-transformers, {_BANKING}", workloads.embedding, "banking77", 8),
+    "seq2seq": _trained("`Seq2SeqTrainer`, flan-t5-small on E2E, batch 8", workloads.seq2seq, "e2e", 2),
+    "embedding": _trained(f"sentence-transformers, {_BANKING}", workloads.embedding, "banking77", 5),
     "evaluation": Event(
         "Predicting Banking77's test set, batch 32", workloads.evaluation, "banking77", turns=5, steps=18
     ),
-    "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=60, steps=25),
-    **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", 4, 4),
-    **_on_two_ranks("completion", _E2E, workloads.completion, "e2e", 1, 4),
-    "half": Event("bf16 weights, LoRA, SmolLM2-135M on Banking77, batch 16", workloads.half, "banking77"),
-    "long": Event("Vocabulary 128k, length 2,048, LoRA, 8 layers of width 512", workloads.long, warm_up=1, counted=1),
+    "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=40, steps=25),
+    **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", steps=2),
+    **_on_two_ranks("completion", _E2E, workloads.completion, "e2e", steps=1, is_default=False),
+    "half": Event("bf16 weights, LoRA, SmolLM2-135M on Banking77, batch 16", workloads.half, "banking77", warm_up=1),
+    "long": Event("Vocabulary 128k, length 2,048, LoRA, 8 layers of width 512", workloads.long, warm_up=1),
     "reads-bert": _on_stand_in("BERT", "bert"),
     "reads-llama": _on_stand_in("Llama", "llama"),
     "reads-accumulated": _on_stand_in("Llama, accumulation 4", "llama", 4),

@@ -31,7 +31,7 @@ class Options(argparse.Namespace):
         return min(event.turns, self.turns or event.turns)
 
     def peers_of(self, event):
-        ours, *rivals = filter(self._can_run, event.peers)
+        ours, *rivals = filter(self._can_run, (*event.peers, *event.lesser_peers))
         return [ours, *([rival for rival in rivals if rival in (self.peers or ())] or rivals)]
 
     def _can_run(self, peer):
@@ -79,6 +79,8 @@ def take_turns(name, options):
         turns = {peer: [] for peer in pipes}
         for number in range(options.turns_of(event) + 2):
             for peer in list(pipes)[:: -1 if number % 2 else 1]:
+                if peer in event.lesser_peers and number > min(event.lesser_turns, options.turns_of(event)):
+                    continue
                 time.sleep(0.05)  # The last one's threads spin for a while.
                 for pipe in pipes[peer]:
                     pipe.send(None)
@@ -103,7 +105,8 @@ def read_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--banking77", type=Path, help="a folder with train.csv and test.csv")
     parser.add_argument("--e2e", type=Path, help="a folder with devset.csv")
-    parser.add_argument("--workloads", nargs="+", choices=EVENTS, default=list(EVENTS))
+    usual = [name for name, event in EVENTS.items() if event.is_default]
+    parser.add_argument("--workloads", nargs="+", choices=EVENTS, default=usual)
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="only these, in a workload that has any of them")
     parser.add_argument("--turns", type=int, help="at most so many timed turns")
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")

@@ -20,30 +20,34 @@ _NAMES = {
 @dataclass
 class Result:
     event: Event
-    #: For each peer, ours first: the first rank's timed turns, and last its counted one.
+    #: For each peer, ours first: the first rank's timed turns, and last its counted one, which a lesser peer lacks.
     turns: dict[str, list]
     gradient_error: float | None = None
 
     def __post_init__(self):
         self.ours, self.rival, *_ = self.turns
 
+    def timed(self, peer):
+        return self.turns[peer] if peer in self.event.lesser_peers else self.turns[peer][:-1]
+
     @property
     def timed_steps(self):
-        return self.event.steps * (len(self.turns[self.ours]) - 1)
+        return self.event.steps * len(self.timed(self.ours))
 
     def milliseconds(self, peer):
-        return 1000 * sum(turn.seconds for turn in self.turns[peer][:-1]) / self.timed_steps
+        return 1000 * sum(turn.seconds for turn in self.timed(peer)) / self.timed_steps
 
     def speed_over(self, peer):
-        return _rate(self.turns[self.ours][:-1]) / _rate(self.turns[peer][:-1])
+        theirs = self.timed(peer)
+        return _rate(self.timed(self.ours)[: len(theirs)]) / _rate(theirs)
 
     def speed_with_range(self, peer):
-        pairs = zip(self.turns[self.ours][:-1], self.turns[peer][:-1], strict=True)
+        pairs = zip(self.timed(self.ours), self.timed(peer), strict=True)
         ratios = [_rate([ours]) / _rate([theirs]) for ours, theirs in pairs]
         return f"**{self.speed_over(peer):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
     def memory_over(self, peer):
-        return self.turns[self.ours][-2].memory / self.turns[peer][-2].memory
+        return self.timed(self.ours)[-1].memory / self.timed(peer)[-1].memory
 
     def count(self, peer, name):
         """For one step."""
@@ -83,12 +87,13 @@ def _timed(results):
 def _other_peers(results):
     timed = [each for each in results if each.timed_steps and each.event.ranks == 1]
     rows = [
-        [each.event.title, _NAMES[peer], f"{each.speed_over(peer):.2f}", f"{1 / each.speed_over(peer):.2f}"]
+        [each.event.title, _NAMES[peer], f"{each.event.steps * len(each.timed(peer)):,}"]
+        + [f"{ratio:.2f}" for ratio in (each.speed_over(peer), 1 / each.speed_over(peer))]
         for each in timed
         for peer in each.turns
         if peer not in (each.ours, "stock")
     ]
-    return _table("**Timed**, anychip over other peers:", ["Workload", "Peer", "Speed", "Time"], rows)
+    return _table("**Timed**, anychip over other peers:", ["Workload", "Peer", "Steps", "Speed", "Time"], rows)
 
 
 def _two_ranks(results):
