@@ -22,7 +22,7 @@ import anychip
 @dataclass
 class Turn:
     seconds: float
-    #: Real tokens, and positions with the padding, in the model's inputs.
+    #: Real tokens, and positions with the padding, in the inputs of each step's last micro-batch.
     tokens: int
     positions: int
     #: The process's peak so far, or on an accelerator the device's.
@@ -32,14 +32,15 @@ class Turn:
 
 
 class Watch:
-    """Hears of a peer's batches and steps. As it is, it does nothing with them."""
+    """Hears of a peer's batches and steps. As it is, it only keeps the latest batch."""
 
     def __init__(self, folder, bf16=False):
         self.folder, self.bf16, self.device = folder, bf16, anychip.active_backend().device
-        self.speedups = list
+        self.speedups, self._latest = list, None
 
-    def note_batch(self, batch):
-        pass
+    def noted(self, batch):
+        self._latest = batch
+        return batch
 
     def after_step(self):
         pass
@@ -54,14 +55,11 @@ class TurnTaker(Watch):
         self._pipe, self._waits = pipe, waits
         self._clock = time.process_time if options.cpu_time else time.perf_counter
         self._lengths = [event.warm_up, *[event.steps] * options.turns_of(event), event.counted]
-        self._batches, self._steps, self._counter, self._started = [], 0, None, 0.0
-
-    def note_batch(self, batch):
-        self._batches.append(batch)
+        self._batches, self._counter, self._started = [], None, 0.0
 
     def after_step(self):
-        self._steps += 1
-        if self._steps < self._lengths[0]:
+        self._batches.append(self._latest)
+        if len(self._batches) < self._lengths[0]:
             return
         if self._on_gpu:
             torch.accelerator.synchronize()
@@ -69,18 +67,16 @@ class TurnTaker(Watch):
         if self._counter:
             self._counter.__exit__(None, None, None)
             counts.update(self._counter.counts)
-        self._pipe.send(Turn(seconds, *self._take_tokens(), self._memory(), counts, self.speedups()))
+        self._pipe.send(Turn(seconds, *self._tokens(), self._memory(), counts, self.speedups()))
         self._pipe.recv()
         self._lengths.pop(0)
         self._waits.clear()
         if len(self._lengths) == 1:
             self._counter = WorkCounter(self.device).__enter__()
-        self._steps, self._started = 0, self._clock()
+        self._batches, self._started = [], self._clock()
 
-    def _take_tokens(self):
-        """Of the turn's steps, since a Trainer has already collated the next. With accumulation it has no meaning."""
-        batches, self._batches = self._batches[: self._steps], self._batches[self._steps :]
-        masks = [mask for batch in batches for mask in _masks(batch)]
+    def _tokens(self):
+        masks = [mask for batch in self._batches for mask in _masks(batch)]
         return sum(int(mask.sum()) for mask in masks), sum(mask.numel() for mask in masks)
 
     def _memory(self):

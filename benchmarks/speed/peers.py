@@ -14,20 +14,6 @@ SEED = 42
 STEPS = 2000
 
 
-class _Noting:
-    """A collator that also hands each batch to `note`."""
-
-    def __init__(self, collate, note):
-        self._collate, self._note = collate, note
-
-    def __call__(self, examples):
-        self._note(batch := self._collate(examples))
-        return batch
-
-    def __getattr__(self, name):
-        return getattr(self._collate, name)
-
-
 def _trainer(workload, watch, *, on_anychip, **settings):
     class Calling(transformers.TrainerCallback):
         def on_step_end(self, *_, **__):
@@ -59,7 +45,8 @@ def _trainer(workload, watch, *, on_anychip, **settings):
         callbacks=[Calling],
         **workload.keywords,
     )
-    trainer.data_collator = _Noting(trainer.data_collator, watch.note_batch)
+    prepare = trainer._prepare_inputs  # A wrapped collator or a hook on the model would change what anychip does.
+    trainer._prepare_inputs = lambda batch: prepare(watch.noted(batch))
     trainer.remove_callback(transformers.PrinterCallback)
     if on_anychip:
         watch.speedups = lambda: speedups_used(trainer.plan)
@@ -73,14 +60,14 @@ def _padding_free(workload, watch):
 
 def _loop(workload, watch, set_up):
     """`set_up` puts the model and its optimizer on the device, and says how to run backward."""
-    device, collate = watch.device, _Noting(workload.collate, watch.note_batch)
+    device = watch.device
     order = torch.randperm(len(workload.rows), generator=torch.Generator().manual_seed(SEED)).tolist()
-    loader = torch.utils.data.DataLoader(workload.rows, workload.batch, sampler=order, collate_fn=collate)
+    loader = torch.utils.data.DataLoader(workload.rows, workload.batch, sampler=order, collate_fn=workload.collate)
     optimizer = torch.optim.AdamW(workload.model.to(device).train().parameters(), 5e-5, weight_decay=0, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, STEPS)
     model, optimizer, backward = set_up(workload.model, optimizer)
     forward = torch.autocast(device.type, torch.bfloat16)(model) if watch.bf16 else model
-    for batch in loader:
+    for batch in map(watch.noted, loader):
         backward(forward(**{name: value.to(device) for name, value in batch.items()}).loss)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

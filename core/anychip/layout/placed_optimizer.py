@@ -121,7 +121,8 @@ class PlacedOptimizer:
         }
 
     def sharding_of(self, parameter: torch.Tensor) -> ModelParallel:
-        return self.owners[parameter].sharding if parameter in self.owners else _UNSHARDED
+        owner = self.owners.get(parameter)
+        return _UNSHARDED if owner is None else owner.sharding
 
 
 def place_optimizer(

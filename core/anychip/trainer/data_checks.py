@@ -72,7 +72,8 @@ class LabelCheck:
 
     def check(self, column: str, labels: Batch) -> bool:
         """Check the labels of some examples. Returns whether any of them counts."""
-        if self.classes and isinstance(labels, list) and all(type(n) is int and 0 <= n < self.classes for n in labels):
+        listed = labels.tolist() if isinstance(labels, torch.Tensor) and labels.ndim == 1 and len(labels) else labels
+        if self.classes and isinstance(listed, list) and all(type(n) is int and 0 <= n < self.classes for n in listed):
             return True
         if isinstance(labels, torch.Tensor):
             values, several = labels.flatten(), labels.ndim > 1 and labels.shape[1] > 1

@@ -29,13 +29,19 @@ def with_evaluated_weights(model: nn.Module, optimizer: object) -> Iterator[None
 
 
 def is_training(model: nn.Module) -> bool:
-    return all(module.training for module in model.modules())
+    """Whether all modules are in training mode. `modules()` would take several times as long, since it names them."""
+    found = {model}
+    level = [model]
+    while level:
+        level = [child for each in level for child in each._modules.values() if not (child is None or child in found)]
+        found.update(level)
+    return all(module.training for module in found)
 
 
 def sparing_a_change_of_mode(model: nn.Module) -> AbstractContextManager[None]:
     """The next `model.train()` is passed over if it would change nothing. Any later one is the model's own.
 
-    Putting a model in training mode takes three times as long as seeing that it already is.
+    Putting a model in training mode takes many times as long as seeing that it already is.
     """
 
     def once(mode: bool = True) -> nn.Module:

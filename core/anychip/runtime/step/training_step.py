@@ -139,7 +139,9 @@ class TrainingStep:
         if module is None or not (micro_batches := self._weigher.weigh(self._within_limit(own))):
             self.watch.add_unlabelled()
             return None
-        weights = list(dict.fromkeys([*self._model_weights, *optimized_weights(self.objective.optimizer)]))
+        # By id, since a tensor's hash is computed in Python.
+        by_id = {id(each): each for each in (*self._model_weights, *optimized_weights(self.objective.optimizer))}
+        weights = list(by_id.values())
 
         def undo() -> None:
             _clear_gradients(weights)

@@ -38,7 +38,7 @@ class Updater:
 
     def sliced_weights(self) -> list[torch.Tensor]:
         """The trained weights of whose gradients ZeRO-1 needs only a slice on each rank."""
-        weights = optimized_weights(self._placed.optimizer)
+        weights = optimized_weights(self._placed.optimizer) if self._mesh.new_zero_1 else ()
         return [weight for weight in weights if weight.requires_grad and self._placed.zero_1.reduces(weight)]
 
     @property
@@ -55,8 +55,7 @@ class Updater:
         Unless they are wanted `in_full`, ZeRO-1 may complete only this rank's slices.
         """
         slices = self._average(weights, in_full or bool(self.gradient_reader))
-        exact, sharding_of = self._exact_gradients(), self._placed.sharding_of
-        local = {each: sharding_of(each).local(each.grad) for each in weights if each.grad is not None} | slices
+        exact, local = self._exact_gradients(), self._local_gradients(weights) | slices
         norm = self._global_norm(local, slices)
         gradients = [*local.values(), *exact.values()]
         if self._loss_scale:
@@ -76,7 +75,8 @@ class Updater:
         if sliced and self._mesh.world.sum_numbers([in_full])[0]:  # A callback or a hook may be on one rank alone.
             sliced = []
         averaged.update(sliced)
-        average_gradients([weight for weight in weights if weight not in averaged], group, self._placed.masters.local)
+        if group.size > 1:
+            average_gradients([each for each in weights if each not in averaged], group, self._placed.masters.local)
         used = _fill_in_gradients(sliced, group)
         for placed in models:
             placed.sharding.finish_gradients(placed.model)
@@ -85,6 +85,12 @@ class Updater:
         if used:
             zero_1.reduce_gradients(used)
         return {weight: zero_1.gradient_slice(weight) for weight in used}
+
+    def _local_gradients(self, weights: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+        gradients = {weight: gradient for weight in weights if (gradient := weight.grad) is not None}
+        if not self._mesh.shards_models:
+            return gradients
+        return {weight: self._placed.sharding_of(weight).local(gradient) for weight, gradient in gradients.items()}
 
     def _exact_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """Copy to fp32 the scaled gradients of this rank's master weights. Returns the copy of each local tensor."""
