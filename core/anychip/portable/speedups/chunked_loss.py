@@ -38,6 +38,10 @@ class Head:
         return reduce(lambda logits, step: step(logits), self.steps, projected)
 
 
+def widened(logits: Tensor) -> Tensor:
+    return logits.float()
+
+
 def summed_loss(head: Head, hidden: Tensor, targets: Tensor, chunk: int) -> Tensor:
     """Sum the cross-entropy of any head. Backward computes each chunk's logits again, but for the last one's."""
 
@@ -84,7 +88,7 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        # Dropping this reference lets autograd adopt the gradients without a copy. A second backward computes them anew.
+        # Dropping this reference lets autograd adopt the gradients without a copy. A second backward makes new ones.
         gradients, context.gradients = context.gradients, None
         gradients = gradients or _loss_and_gradients(*context.saved_tensors, *context.settings)[1]
         correction = factor / context.settings[2]

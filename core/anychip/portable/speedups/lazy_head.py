@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.speedups.bodies import reading_only
-from anychip.portable.speedups.chunked_loss import Head, summed_linear_loss, summed_loss
+from anychip.portable.speedups.chunked_loss import Head, summed_linear_loss, summed_loss, widened
 from anychip.portable.speedups.inspection import has_hooks
 from anychip.portable.speedups.labelled_places import labelled, places_of
 from anychip.portable.speedups.lazy_logits import LazyLogits, Recipe
@@ -119,7 +119,7 @@ class LazyHead(Speedup):
         self._used, count, places = True, int(has_label.sum()), places_of(has_label)
         places, sources = self._move(torch.stack([places, rows[places]]))
         hidden, targets, head = recipe.hidden.index_select(0, sources), targets.index_select(0, places), recipe.head
-        if head.steps[-1:] == (Tensor.float,):  # The loss is in fp32 anyway.
+        if head.steps[-1:] == (widened,):  # The loss is in fp32 anyway.
             head = replace(head, steps=head.steps[:-1])
         # fp16 needs the loss's scale, which only backward knows.
         if head.linear is None or head.dtype is torch.float16 or not count:

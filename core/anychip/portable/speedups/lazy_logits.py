@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from anychip.portable.speedups.chunked_loss import IGNORED, Head
+from anychip.portable.speedups.chunked_loss import IGNORED, Head, widened
 from anychip.portable.tensor.exchange import eager
 
 _DESCRIBING = {"shape", "size", "ndim", "dim", "numel", "len", "dtype", "device", "layout", "is_floating_point"}
@@ -41,9 +41,10 @@ class Recipe:
 class LazyLogits(Tensor):
     """Notes what is done to each logit or to the order of positions. Any other use computes the real tensor.
 
-    Its own data is NaN, so that code which gets past `__torch_function__` cannot take it for logits.
+    Its own data is NaN, so that code which gets past `__torch_function__` cannot mistake it for logits.
     """
 
+    #: Has the logits' shape, type and device, and one element of data.
     _blank: Tensor
     _recipe: Recipe
     _reader: Reader
@@ -52,8 +53,9 @@ class LazyLogits(Tensor):
 
     @classmethod
     def of(cls, recipe: Recipe, tokens: int, dtype: torch.dtype, compute: Callable[[], Tensor], reader: Reader) -> Any:
-        blank = recipe.hidden.new_full((), torch.nan, dtype=dtype).expand(*recipe.rows.shape[:-1], tokens)
-        lazy = blank.as_subclass(cls)
+        shape = (*recipe.rows.shape[:-1], tokens)
+        lazy = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape).as_subclass(cls)
+        blank = recipe.hidden.new_empty((), dtype=dtype).expand(shape)
         vars(lazy).update(_blank=blank, _recipe=recipe, _reader=reader, _compute=compute, _real=None)
         reader.note(lazy)
         return lazy
@@ -109,7 +111,7 @@ class LazyLogits(Tensor):
         if (after.shape, after.device) != (before.shape, before.device) or not after.is_floating_point():
             return NotImplemented
         is_widening = func.__name__ in ("float", "to") and after.dtype is torch.float32
-        head = replace(self._recipe.head, steps=(*self._recipe.head.steps, Tensor.float if is_widening else step))
+        head = replace(self._recipe.head, steps=(*self._recipe.head.steps, widened if is_widening else step))
         return self._derived(replace(self._recipe, head=head), after.dtype, step)
 
     def _rearranged(self, func: Any, others: Sequence[Any], *, is_index: bool) -> Any:
@@ -129,4 +131,6 @@ class LazyLogits(Tensor):
 
 
 def _call(func: Callable[..., Tensor], others: Sequence[Any], keywords: Mapping[str, Any], logits: Tensor) -> Tensor:
+    if getattr(Tensor, func.__name__, None) is func:  # By name, since sharded logits are no `Tensor`.
+        return cast(Tensor, getattr(logits, func.__name__)(*others, **keywords))
     return func(logits, *others, **keywords)
