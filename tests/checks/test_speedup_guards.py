@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import anychip
 from support.faults import At
-from support.speedups import trains_like_a_plain_loop, used
+from support.speedups import needs_transformers_5, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, TAG, Task, collate
 from support.trainers import build, extended, logged
 
@@ -94,7 +94,7 @@ def test_padding_is_computed_where_it_matters(case):
     assert not used(trains_like_a_plain_loop(model(), task.rows(16, longest=40), **keywords)) & SKIP_PADDING
 
 
-@pytest.mark.parametrize("speedup", sorted(SKIP_PADDING))
+@pytest.mark.parametrize("speedup", ["length_groups", pytest.param("packing", marks=needs_transformers_5)])
 @pytest.mark.parametrize(
     ("model", "task", "loss"),
     [
@@ -124,6 +124,7 @@ class Ramping(anychip.Trainer):
         return (loss, output) if return_outputs else loss
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_loss_that_begins_to_read_the_padding_warns_and_gets_it(frozen):
     settings = {"learning_rate": 0.0, "max_steps": 3, "eval_on_start": True, "eval_strategy": "steps"}

@@ -14,11 +14,11 @@ from anychip import portable
 from anychip.contracts import PackedAttentionCall
 from anychip_cuda import packed_attention
 from support import architectures
-from support.speedups import EVERY_FAMILY_PACKS, trains_like_a_plain_loop, used
+from support.speedups import needs_transformers_5, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, TRANSLATE, collate
 from support.trainers import build, extended
 
-pytestmark = pytest.mark.skipif(not EVERY_FAMILY_PACKS, reason="needs transformers 5")
+pytestmark = needs_transformers_5
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
 from support.faults import At, fits
-from support.speedups import PACKING_OR_GROUPS, trains_like_a_plain_loop, used
+from support.speedups import PACKING_OR_GROUPS, needs_transformers_5, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, TRANSLATE
 from support.trainers import ADAMW, build, extended, logged
 
@@ -22,10 +22,10 @@ from support.trainers import ADAMW, build, extended, logged
 @pytest.mark.parametrize(
     ("task", "family", "expected"),
     [
-        (CLASSIFY, "bert", {"packing"}),
-        (TAG, "roberta", {"packing"}),
-        (CLASSIFY, "distilbert", {"packing"}),
-        (MASKED, "bert", {"packing", "labelled_head"}),
+        (CLASSIFY, "bert", {PACKING_OR_GROUPS}),
+        (TAG, "roberta", {PACKING_OR_GROUPS}),
+        (CLASSIFY, "distilbert", {PACKING_OR_GROUPS}),
+        (MASKED, "bert", {PACKING_OR_GROUPS, "labelled_head"}),
         (COMPLETE, "gpt2", {"packing", "labelled_head", "fused_gelu"}),
         (CAUSAL, "llama", {"packing", "labelled_head"}),
         (CLASSIFY, "qwen3", {"packing"}),
@@ -71,6 +71,7 @@ def test_lora_activation_checkpointing_accumulation_and_running_out_of_memory():
     assert (used(trainer), trainer.plan["rows per training pass"].value) == ({"packing", "labelled_head"}, 3)
 
 
+@needs_transformers_5
 @pytest.mark.parametrize(
     ("task", "family"), [(CLASSIFY, "bert"), (CLASSIFY, "distilbert"), (CAUSAL, "gpt2"), (CAUSAL, "llama")]
 )
@@ -83,7 +84,7 @@ def test_dropout_is_applied_in_the_same_places(task, family, monkeypatch):
 
 @pytest.mark.parametrize(
     ("task", "family", "expected"),
-    [(CLASSIFY, "bert", {"packing"}), (CLASSIFY, "phi3", {"packing"}), (TAG, "bert", set())],
+    [(CLASSIFY, "bert", {PACKING_OR_GROUPS}), (CLASSIFY, "phi3", {"packing"}), (TAG, "bert", set())],
 )
 def test_predictions_are_the_same(task, family, expected):
     model, examples = task.model(family), task.rows(40, longest=70)
@@ -124,7 +125,7 @@ def test_an_evaluation_in_the_middle_of_a_step_leaves_its_gradients():
 def test_a_run_that_was_too_short_for_them_can_be_resumed_with_them():
     for settings in ({"max_steps": 1}, {"max_steps": 2, "speedups": True}):
         args = extended(save_strategy="steps", save_steps=1, **settings)
-        trainer = build(CLASSIFY.model("bert", vocab_size=70_000), args, CLASSIFY.rows(8))
+        trainer = build(CLASSIFY.model("llama", vocab_size=70_000), args, CLASSIFY.rows(8))
         trainer.train("auto")
     assert used(trainer) == {"packing"}
 
@@ -151,7 +152,7 @@ def test_a_resume_is_exact_with_dropout_and_recomputed_activations():
 )
 def test_unasked_they_are_used_where_they_pay(vocabulary, examples, reason):
     args = extended(per_device_train_batch_size=100)
-    trainer = build(CLASSIFY.model("bert", vocab_size=vocabulary), args, CLASSIFY.rows(examples))
+    trainer = build(CLASSIFY.model("llama", vocab_size=vocabulary), args, CLASSIFY.rows(examples))
     trainer.train()
     assert reason in trainer.plan["speed-up packing"].reason
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -10,10 +11,12 @@ from support import oracle
 from support.tasks import Stream, collate
 from support.trainers import build, extended
 
-#: Before transformers 5, only decoders such as Llama make their masks and their attention through its interfaces.
-EVERY_FAMILY_PACKS = not transformers.__version__.startswith("4.")
-#: The speed-up that skips the padding of BERT, GPT-2 or T5.
-PACKING_OR_GROUPS = "packing" if EVERY_FAMILY_PACKS else "length_groups"
+_EVERY_FAMILY_PACKS = not transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(
+    not _EVERY_FAMILY_PACKS, reason="in transformers 4, encoders and eager attention bypass the attention interface"
+)
+#: The speed-up that skips the padding of BERT or T5.
+PACKING_OR_GROUPS = "packing" if _EVERY_FAMILY_PACKS else "length_groups"
 
 
 def used(trainer, prefix="speed-up "):

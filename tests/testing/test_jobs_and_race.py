@@ -18,6 +18,7 @@ from anychip.testing import worker
 from anychip.testing.checks import hardware, race, race_workloads
 from anychip.testing.checks.race_workloads import SIZES, sizes_for
 from support.plugins import register_backend
+from support.speedups import PACKING_OR_GROUPS
 from support.wrong_backends import HidesItsGenerator, Kernel, Right, bf16, times, with_kernel
 
 
@@ -130,7 +131,7 @@ def test_every_turn_has_the_same_uneven_batches_in_bf16_and_only_finished_steps_
     reply = answer("race:race", "bert", lambda context: Right(context, stock_devices=4))
     assert reply.detail.startswith("2.00 times the stock Trainer's speed, and 3.00 times with speedups=True")
     assert reply.figures["trainers"]["stock"]["step_seconds"] == [6, 6]
-    assert "packing" in reply.figures["trainers"]["speedups=True"]["speedups"]
+    assert PACKING_OR_GROUPS in reply.figures["trainers"]["speedups=True"]["speedups"]
     assert [name for name, _ in turns[-6:]] == [
         "stock",
         "anychip",
