@@ -2,21 +2,19 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 
-@cache
-def names_in_forward(kind: type[nn.Module]) -> frozenset[str]:
-    """The global names and attributes that a class's `forward` mentions."""
-    return frozenset(getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ()))
+def names_in_forward(module: nn.Module) -> tuple[str, ...]:
+    """The global names and attributes that the `forward` of a module's class mentions."""
+    return getattr(getattr(inspect.unwrap(type(module).forward), "__code__", None), "co_names", ())
 
 
 def attention_layers(module: nn.Module) -> list[nn.Module]:
-    return [each for each in module.modules() if "ALL_ATTENTION_FUNCTIONS" in names_in_forward(type(each))]
+    return [each for each in module.modules() if "ALL_ATTENTION_FUNCTIONS" in names_in_forward(each)]
 
 
 def own_attention(layer: nn.Module, implementation: str | None) -> Callable[..., Any]:

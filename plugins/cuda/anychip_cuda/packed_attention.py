@@ -35,5 +35,5 @@ def attend(call: PackedAttentionCall) -> torch.Tensor | None:
 
 
 def _has_flash_attention(device: torch.device) -> bool:
-    is_enabled = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+    is_enabled = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
     return device.type == "cuda" and bool(is_enabled) and torch.cuda.get_device_capability(device) >= _OLDEST_GPU

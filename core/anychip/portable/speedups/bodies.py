@@ -56,13 +56,13 @@ def positions_read(body: nn.Module, shape: Sequence[int]) -> torch.Tensor | None
     return positions if positions is not None and positions.shape == shape else None
 
 
-def has_layer_hooks(body: PreTrainedModel) -> bool:
-    """Whether a layer has a hook that a speed-up would skip, or show other shapes. The embeddings keep their shapes."""
+def _layers(body: PreTrainedModel) -> list[nn.Module]:
+    """List the modules whose hooks a speed-up would show other shapes. The embeddings keep their shapes."""
     try:
         embeddings = body.get_input_embeddings()
     except NotImplementedError:
-        return True
-    return any(has_hooks(module) for module in body.modules() if module not in (body, embeddings))
+        embeddings = body
+    return [module for module in body.modules() if module not in (body, embeddings)]
 
 
 def groups(lengths: Sequence[int], cost_of_example: Callable[[int], float], cost_of_group: float) -> list[range]:
@@ -90,6 +90,7 @@ class BodySpeedup(Speedup, ABC):
         self._first_argument = {
             body: next(iter(inspect.signature(body.forward).parameters), "") for body in self.owners
         }
+        self._layers = {body: _layers(body) for body in self.owners}
         self._idle: str | None = None
         self._filler_is_read = False
 
@@ -105,7 +106,7 @@ class BodySpeedup(Speedup, ABC):
         """Say why this call of a body is computed in full. A callback may add a hook at any step."""
         if self._filler_is_read:
             return "the padding is read"
-        return "the model's layers have hooks" if has_layer_hooks(body) else None
+        return "the model's layers have hooks" if any(map(has_hooks, self._layers[body])) else None
 
     @abstractmethod
     def compute(

@@ -95,7 +95,7 @@ class PackedMask:
         groups = self._groups.groups
         if self.is_usual and self.window is None:
             return [None if self.is_causal else group.real_keys for group in groups]
-        dense = sdpa_mask(**{**self.asked, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+        dense: Any = sdpa_mask(**{**self.asked, "allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
         # A padded query may see no key, which would make NaN of its unused result, and so of the gradient.
         return [seen | ~seen.any(-1, keepdim=True) for seen in (group.part_of(dense) for group in groups)]
 

@@ -67,7 +67,7 @@ class PackedBlocks:
             keywords["cache_position"] = self._tokens.positions
         return block(hidden, *map(self._pack, args), **{name: self._pack(each) for name, each in keywords.items()})
 
-    def _call_last(self, block: nn.Module, *args: Any, **keywords: object) -> object:
+    def _call_last(self, block: nn.Module, *args: Any, **keywords: Any) -> object:
         output, tokens = self._call(block, *args, **keywords), self._tokens
         hidden, self._is_packed = output if isinstance(output, Tensor) else output[0], False
         filler = self._make_filler(hidden, (len(tokens.lengths) * tokens.width, hidden.shape[-1]))

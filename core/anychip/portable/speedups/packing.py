@@ -40,6 +40,8 @@ class _Stack:
 
     blocks: nn.ModuleList
     layers: list[Any]
+    #: Everything inside the blocks.
+    modules: list[nn.Module]
     has_cache: bool
     may_skip_blocks: bool
     #: The last block, if it runs once and has one attention layer.
@@ -56,13 +58,14 @@ class _Stack:
         if not all(map(attention_layers, blocks)) or any(isinstance(each, nn.Conv1d) for each in blocks.modules()):
             return "the model also mixes tokens outside attention"
         # The probe's examples are too short to show an effect that begins far into the packed sequence.
-        if any("arange" in names_in_forward(type(layer)) for layer in layers):
+        if any("arange" in names_in_forward(layer) for layer in layers):
             return "the model's attention counts positions by itself"
         if not all(type(each).forward.__module__.startswith("transformers.") for each in (*blocks, *layers)):
             return "the model's layers have code of their own"
         skips = any(getattr(each, "layerdrop", 0) for each in text_model.modules())
         last = NarrowedBlock(blocks[-1]) if len(layers) == len(blocks) > 1 and not skips else None
-        return cls(blocks, layers, "use_cache" in inspect.signature(body.forward).parameters, skips, last)
+        has_cache = "use_cache" in inspect.signature(body.forward).parameters
+        return cls(blocks, layers, list(blocks.modules()), has_cache, skips, last)
 
     @property
     def attention(self) -> str:
@@ -73,7 +76,7 @@ class _Stack:
         function = ALL_ATTENTION_FUNCTIONS.get(self.attention)
         if "flex" in self.attention or (function is not None and "flash" not in self.attention and is_users(function)):
             return f"the model's attention is {self.attention!r}"
-        if any("forward" in vars(each) and is_users(each.forward) for each in self.blocks.modules()):
+        if any("forward" in vars(each) and is_users(each.forward) for each in self.modules):
             return "the model's layers have code of their own"
         return None
 
