@@ -33,6 +33,14 @@ def test_qlora_learns_resumes_and_merges_into_the_original_weights(bits, capsys)
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_model_is_evaluated_without_adapters(bits):
+    assert main(completion_command("--eval-only", "--output-dir=exact")) == 0
+    assert main(completion_command("--eval-only", f"--load-in-{bits}bit")) == 0
+    assert 0 < abs(results()["eval_loss"] - results("exact")["eval_loss"]) < 0.1
+
+
+@pytest.mark.exhaustive
 def test_a_classifiers_new_head_is_not_quantised():
     assert main(train_command("--load-in-4bit", "--lora", "--dtype=bf16", "--max-steps=2")) == 0
     assert {weight.dtype for weight in weights().values()} == {torch.bfloat16}

@@ -112,7 +112,7 @@ def test_a_type_in_the_overrides_is_loaded_saved_and_recorded():
     assert main(completion_command(*BRIEFLY, *overrides, "--save-strategy=no")) == 0
     assert {weight.dtype for weight in weights().values()} == {torch.bfloat16}
     record = read_json("out/anychip_run.json")
-    assert (record["settings"]["dtype"], record["plan"]["weights"]["value"]) == ("bfloat16", "bfloat16")
+    assert (record["settings"]["dtype"], record["plan"]["model"]["value"]) == ("bfloat16", "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,8 @@ def _entry(name: str) -> str:
         meaning += f" Default: {setting.default}."
     value = " N" if setting.kinds <= {int, float} else "" if setting.kinds == {bool} else " VALUE"
     value = " [VALUE]" if value and bool in setting.kinds else value
-    start = f"  {shown_flag(name) if is_ours else flag(name)}{value}{' ...' * (value == ' VALUE' and list in setting.kinds)}"
+    value += " ..." if value == " VALUE" and list in setting.kinds else ""
+    start = f"  {shown_flag(name) if is_ours else flag(name)}{value}"
     return _filled(meaning, start.ljust(_INDENT), " " * _INDENT)
 
 

@@ -126,7 +126,7 @@ def _move_files(staging: Path, folder: Path) -> None:
 
 def _write_merged(adapter: SavedAdapter, folder: Path, dtype: str | None, trust_remote_code: bool) -> Merge:
     trained_in = adapter.base_settings and adapter.base_settings.dtype
-    job = Job(model=adapter.base, model_revision=adapter.revision, trust_remote_code=trust_remote_code)
+    job = models.base_job(Job(trust_remote_code=trust_remote_code), adapter)
     model = _unread_base(job, adapter, dtype or trained_in or "auto")
     merge = Merge(adapter, model.dtype)
     final_save.require_room(folder.parent.parent, final_save.weight_bytes(model, model.dtype), "the merged model")

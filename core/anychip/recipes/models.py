@@ -49,7 +49,10 @@ class ModelRequest:
 
 
 def base_job(job: Job, adapter: SavedAdapter | None) -> Job:
-    return dataclasses.replace(job, model=adapter.base, model_revision=adapter.revision) if adapter else job
+    """Return the job with the model under any adapter as its `model`. It has a `base_model` only in that case."""
+    if adapter is None:
+        return dataclasses.replace(job, base_model=None)
+    return dataclasses.replace(job, model=adapter.base, base_model=adapter.base, model_revision=adapter.revision)
 
 
 def hub_options(job: Job) -> dict[str, Any]:
@@ -57,6 +60,8 @@ def hub_options(job: Job) -> dict[str, Any]:
 
 
 def loading_model(job: Job) -> AbstractContextManager[None]:
+    if job.base_model:
+        return loading(f"the adapter's base model {job.model!r}", "Give its folder or its name as --base-model.")
     remedy = "Give a name on the Hugging Face Hub, or a folder with a saved model and tokenizer."
     return loading(f"the model {job.model or job.model_config!r}", remedy)
 
@@ -252,7 +257,8 @@ def choose_trained_weights(job: Job, adapter: SavedAdapter | None, loaded: Loade
     model: nn.Module = base
     if adapter:
         model = adapters.with_saved_adapter(base, adapter, trains=not job.eval_only)
-    elif job.lora and not job.eval_only:
+    elif (job.lora and not job.eval_only) or getattr(base, "is_quantized", False):
+        # transformers' Trainer takes a quantised model only inside adapters. New ones change nothing.
         model = adapters.with_lora(job, base, peft_task, loaded.untrained, loaded.new_tokens)
     quantising.pack_empty_layers(packed, job.bits)
     for module in lower:

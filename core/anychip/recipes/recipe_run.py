@@ -243,7 +243,7 @@ class Run:
         dtype = str(models.weight_type(self._job.dtype, self._loaded.model.config)).removeprefix("torch.")
         quantised = f"; the blocks' linear layers are in {self._job.bits} bits" if self._job.bits else ""
         under = f", under the adapter {self._adapter.folder}" if self._adapter else ""
-        plan.record("weights", dtype, f"of {self._job.model or 'a new model'}{under}{quantised}")
+        plan.record("model", dtype, f"{self._job.model or 'a new one'}{under}{quantised}")
         plan.record("columns", ", ".join(each.name for each in self._task.columns.values()), self._task.reading)
 
     def _dry_run(self) -> Outcome:
