@@ -1,5 +1,8 @@
 """`anychip train` on a base model that bitsandbytes holds in 4 or 8 bits."""
 
+import subprocess
+import sys
+
 import peft
 import pytest
 import torch
@@ -45,3 +48,18 @@ def test_a_classifiers_new_head_is_not_quantised():
     assert main(train_command("--load-in-4bit", "--lora", "--dtype=bf16", "--max-steps=2")) == 0
     assert {weight.dtype for weight in weights().values()} == {torch.bfloat16}
     assert main(train_command("--load-in-4bit", "--lora", "--dry-run", "--output-dir=none")) == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("loading", ["--load-in-4bit", "--dtype=fp32"])
+def test_an_adapter_is_trained_further_under_full_sharding_as_in_one_process(loading):
+    steps = ["--max-steps=2", "--optim=sgd", "--lr=0.5", "--effective-batch-size=4", "--eval-on-start"]
+    command = completion_command(loading, "--lora", *steps, family="llama")
+    assert main([*command, "--no-merge", "--output-dir=first"]) == 0
+    assert main([*command, "--model=first"]) == 0
+    sharded = [*command, "--model=first", "--output-dir=sharded", "--nproc=2", "--fully-shard"]
+    done = subprocess.run([sys.executable, "-m", "anychip", *sharded], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "no samples, since the model is sharded" in done.stdout
+    assert logged("eval_loss", "sharded")[0] == pytest.approx(results("first")["eval_loss"], rel=1e-4)
+    torch.testing.assert_close(weights("sharded"), weights(), atol=1e-4, rtol=0)

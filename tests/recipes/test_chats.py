@@ -138,6 +138,35 @@ def test_a_text_column_is_still_the_default_beside_others():
     assert list(choose_columns(Job(train_file="a.jsonl")).columns) == ["text"]
 
 
+def test_a_text_file_is_never_taken_for_a_table():
+    Path("a.txt").write_text('prompt, completion\n"An open quote, and more, and more\n')
+    assert list(choose_columns(Job(train_file="a.txt")).columns) == ["text"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet", "saved"])
+def test_columns_with_other_names_are_asked_for(name):
+    table = datasets.Dataset.from_dict({"question": ["a"], "answer": ["b"]})
+    {".jsonl": table.to_json, ".csv": table.to_csv, ".parquet": table.to_parquet, "": table.save_to_disk}[
+        Path(name).suffix
+    ](name)
+    with pytest.raises(AnychipError, match="are: 'question', 'answer'. Name yours with"):
+        encoded(name)
+    assert encoded(name, instruction_column="question", output_column="answer")[1] == ["b<|im_end|>"]
+
+
+def test_a_misspelt_role_gets_a_warning():
+    write_lines("a.jsonl", [{"messages": [says("user", "a"), says("asistant", "b"), says("assistant", "c")]}])
+    with pytest.warns(AnychipWarning, match="from 'asistant', which are not learnt"):
+        encoded("a.jsonl")
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="Older releases of datasets have no such feature.")
+def test_messages_that_datasets_stores_as_json_are_read():
+    features = datasets.Features({name: datasets.List(datasets.Json()) for name in ("messages", "tools")})
+    datasets.Dataset.from_list(ROWS[:2], features).to_parquet("a.parquet")
+    assert encoded("a.parquet")[1] == LEARNT[:2]
+
+
 def test_chats_without_tools_keep_their_fingerprint():
     write_lines("a.jsonl", ROWS[2:])
     jobs = [Job(train_file="a.jsonl", eval_fraction=0, tools=tools) for tools in (True, False)]

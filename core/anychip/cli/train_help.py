@@ -29,8 +29,8 @@ _GROUPS = {
         lr_scheduler_type warmup_ratio optim weight_decay max_grad_norm max_nonfinite_steps seed""",
     "Hardware and precision": """backend backend_options plugin_options nproc precision master_weights verify speedups
         torch_compile""",
-    "Layout and memory (`anychip plan` says what fits)": """layout gradient_checkpointing auto_find_batch_size zero_1
-        fully_shard shard_group_size offload tensor_parallel_size tensor_parallel_plan sequence_parallel
+    "Layout and memory (`anychip plan` says what fits)": """layout activation_checkpointing auto_find_batch_size
+        zero_1 fully_shard shard_group_size offload tensor_parallel_size tensor_parallel_plan sequence_parallel
         shard_vocabulary kv_size_multiplier pipeline_parallel_size context_parallel_size""",
     "Evaluation": """eval_only eval_on_start eval_steps eval_strategy per_device_eval_batch_size metric_for_best_model
         early_stopping_patience early_stopping_threshold samples""",
@@ -52,7 +52,7 @@ _MEANINGS = {
     "seed": "Decides new weights, dropout and the order of the examples.",
     "precision": "What the forward pass computes in: fp32 (the default: the weights' own type), bf16, fp16, fp8, auto.",
     "torch_compile": "Compile the model.",
-    "gradient_checkpointing": "Recompute activations in the backward pass, to save memory.",
+    "activation_checkpointing": "Recompute activations in the backward pass, to save memory.",
     "auto_find_batch_size": "Split a micro-batch that runs out of memory. The step stays the same.",
     "eval_on_start": "Evaluate before training too.",
     "eval_steps": "Evaluate after every so many steps. Default: once, at the end.",

@@ -132,7 +132,7 @@ def _write_merged(adapter: SavedAdapter, folder: Path, dtype: str | None, trust_
     final_save.require_room(folder.parent.parent, final_save.weight_bytes(model, model.dtype), "the merged model")
     _save_preprocessing(job, adapter, model, folder)
     final_save.repair_generation_config(model)
-    names = []
+    names: list[str] = []
     with torch.no_grad(), without_progress_bars(), saving_on_this_rank(model):
         for part in _merged_parts(model, adapter):
             names.append(f"part-{len(names)}")

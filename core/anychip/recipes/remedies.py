@@ -22,14 +22,14 @@ _BY_ERRNO = {
     errno.EACCES: "Get permission for that path, or use another.",
     errno.EROFS: "That disk is read-only. Use another path.",
 }
-_OFFLINE = "The Hub cannot be reached. Check the network and HF_HUB_OFFLINE, or give a local folder."
+_OFFLINE = "The Hub gave no answer. Check the name, the network and HF_HUB_OFFLINE, or give a local folder."
 # By name, since huggingface_hub's releases raise the classes of different HTTP libraries.
 _BY_CLASS = {
     "GatedRepoError": "Its owner restricts access. Ask for it on its page on the Hub, then run `hf auth login`.",
     "RevisionNotFoundError": "It has no such branch, tag or commit. Correct --model-revision.",
     "SafetensorError": "A file of weights is damaged or incomplete. Download or copy it again.",
     "JSONDecodeError": "One of its JSON files is damaged. Correct it, or download it again.",
-    **dict.fromkeys(("OfflineModeIsEnabled", "ConnectionError", "ConnectError", "ConnectTimeout"), _OFFLINE),
+    **dict.fromkeys(("LocalEntryNotFoundError", "OfflineModeIsEnabled", "ConnectionError", "ConnectError"), _OFFLINE),
 }
 _FLASH_ATTENTION = (
     "FlashAttention needs its own package (`pip install flash-attn`), a GPU that it supports, and --dtype bf16 or "

@@ -36,6 +36,8 @@ class TableFacts(TypedDict, total=False):
     dropped: int
     #: Chats whose tools the template left out.
     unseen_tools: int
+    #: A role in a chat that is none of the usual ones.
+    odd_role: str
 
 
 @dataclass(frozen=True)

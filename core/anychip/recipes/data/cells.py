@@ -26,6 +26,8 @@ class Column:
     kind: Literal["text", "label", "number", "texts", "messages", "prompt", "completion", "tools"] = "text"
     #: A source or a row may lack it, and then has an empty text there.
     is_optional: bool = False
+    #: What to do if a source lacks it.
+    remedy: str = ""
 
 
 class JsonNumber(str):
@@ -58,7 +60,8 @@ def find_column(wanted: Column, names: Sequence[str], where: str) -> str | None:
         raise DataError(f"{where} has the column {column!r} {len(matches)} times. Rename all but one.")
     if not (matches or wanted.is_optional):
         listed = ", ".join(f"{name[:60]!r}" for name in names[:50])
-        raise DataError(f"{where} has no column {column!r}.{suggestion(column, names)} Its columns are: {listed}.")
+        lack = f"{where} has no column {column!r}.{suggestion(column, names)}"
+        raise DataError(f"{lack} Its columns are: {listed}. {wanted.remedy}".rstrip())
     return matches[0] if matches else None
 
 

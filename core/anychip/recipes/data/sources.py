@@ -51,8 +51,16 @@ def _hash_of(files: Iterable[Path]) -> str:
     return found.hexdigest()
 
 
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_text_file(name: str) -> bool:
+    return _FORMATS.get(_suffix(Path(name))) == "text"
+
+
 def file_source(path: Path, columns: Sequence[Column], declared_encoding: str | None) -> RowSource:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = _suffix(path)
     if suffix not in _FORMATS and path.exists():
         raise DataError(f"Cannot tell the format of {path} from its name. Use one of: {', '.join(_FORMATS)}.")
     if not path.is_file():

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from anychip.errors import DataError, SettingError, warn
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.cells import Column, is_blank
-from anychip.recipes.data.sources import RowSource, file_source, open_splits, split_source
+from anychip.recipes.data.sources import RowSource, file_source, is_text_file, open_splits, split_source
 from anychip.recipes.data.tables import Examples, joined, read_examples
 from anychip.recipes.settings.job import Job, flag
 
@@ -54,7 +54,9 @@ def load_data(job: Job, columns: Mapping[str, Column], cache: Cache) -> Data:
 
 
 def first_row(job: Job, names: Iterable[str]) -> dict[str, object]:
-    """Return the values that the data's first row has in any of these columns."""
+    """Return the values that the data's first row has in any of these columns. A text file has none."""
+    if is_text_file((job.eval_only and job.eval_file) or _training_names(job)[0]):
+        return {}
     columns = [Column(name, is_optional=True) for name in names]
     source = _evaluation_source(job, columns) if job.eval_only else None
     source = source or _training_source(job, _training_names(job)[0], columns)

@@ -77,6 +77,10 @@ def tokenized(
             f"The chat template leaves out the tools of {unseen} examples of {examples.name}, so the model never sees "
             "them. Give --chat-template chatml or a Jinja file that writes them, or --no-tools."
         )
+    if role := facts.get("odd_role"):
+        warn(
+            f"{examples.name} has messages from {role[:40]!r}, which are not learnt. If they should be, say assistant."
+        )
     if facts["dropped"]:
         warn(f"{facts['dropped']} examples of {examples.name} have no token to predict; left out.")
     return table

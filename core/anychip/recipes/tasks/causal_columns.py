@@ -9,6 +9,10 @@ from anychip.recipes.settings.job import Job
 
 _OF_CHATS = ("messages", "conversations")
 _USUAL = ("text", *_OF_CHATS, "prompt", "completion", "instruction", "output", "tools")
+_NAME_THEM = (
+    "Name yours with --text-column, --messages-column, --prompt-column and --completion-column, or "
+    "--instruction-column and --output-column."
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,7 @@ def _kind_of_first_row(job: Job) -> ExampleKind:
 
 
 def _text(job: Job) -> ExampleKind:
-    return ExampleKind("plain text", {"text": Column(job.text_column)})
+    return ExampleKind("plain text", {"text": Column(job.text_column, remedy=_NAME_THEM)})
 
 
 def _tools(job: Job) -> dict[str, Column]:

@@ -17,6 +17,7 @@ Message = dict[str, Any]
 #: The start and the end of some characters in a text.
 Span = tuple[int, int]
 
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"}
 _OTHER_TEMPLATE = "Give --chat-template chatml, or a Jinja file"
 
 
@@ -50,6 +51,8 @@ def encode_chats(tokenizer: Tokenizer, chats: list[Chat], limit: int, facts: Tab
         raise SettingError("Chat messages need a fast tokenizer, which knows each token's place. Give --tokenizer.")
     rendered = [_Rendering.of(tokenizer, chat) for chat in chats]
     facts["unseen_tools"] = facts.get("unseen_tools", 0) + sum(each.omits_tools() for each in rendered)
+    if odd := {message["role"] for chat in chats for message in chat.messages} - _USUAL_ROLES:
+        facts["odd_role"] = min(odd)
     texts = [each.text for each in rendered]
     encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     for ids, places, each in zip(encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True):
