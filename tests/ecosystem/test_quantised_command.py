@@ -1,5 +1,6 @@
 """`anychip train` on a base model that bitsandbytes holds in 4 or 8 bits."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -9,7 +10,10 @@ import torch
 import transformers
 
 from anychip.cli import main
-from support.commands import changed, completion_command, logged, results, weights
+from anychip.planning.skeleton import skeleton_of
+from anychip.recipes import models
+from anychip.recipes.settings.job import Job
+from support.commands import changed, completion_command, logged, results, weights, write_language_model
 from support.files import train_command
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -63,3 +67,17 @@ def test_an_adapter_is_trained_further_under_full_sharding_as_in_one_process(loa
     assert "no samples, since the model is sharded" in done.stdout
     assert logged("eval_loss", "sharded")[0] == pytest.approx(results("first")["eval_loss"], rel=1e-4)
     torch.testing.assert_close(weights("sharded"), weights(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_plan_counts_the_bytes_that_bitsandbytes_takes(bits):
+    write_language_model(family="llama")
+    job = Job(model="lm", lora=True, **{f"load_in_{bits}bit": True})
+
+    def planned_bytes(job):
+        request = models.ModelRequest(job, None, torch.device("cpu"), "fp32", may_shard=False)
+        loaded = models.load_model(request, transformers.AutoModelForCausalLM, models.load_config(job, None))
+        skeleton = skeleton_of(models.choose_trained_weights(job, None, loaded, "CAUSAL_LM"))
+        return {name: weight.nbytes for name, weight in skeleton.state_dict().items()}
+
+    assert planned_bytes(dataclasses.replace(job, dry_run=True)) == planned_bytes(job)

@@ -13,7 +13,7 @@ from anychip.layout.ranks import find_processes
 from anychip.plan import format_table
 from anychip.recipes import curves
 from anychip.recipes.callbacks import describe_performance, scores
-from anychip.recipes.generated_samples import Sample
+from anychip.recipes.generated_samples import GeneratedSample
 from anychip.recipes.recipe_run import Outcome, Run
 from anychip.recipes.saved_adapter import ADAPTER
 from anychip.recipes.settings.record import without_secrets
@@ -77,7 +77,7 @@ def _print_summary(settings: Settings, outcome: Outcome) -> None:
     print(f"To make an ordinary model of it: anychip merge {shlex.quote(str(outcome.folder))} NEW_FOLDER")
 
 
-def _shown(number: int, sample: Sample) -> str:
+def _shown(number: int, sample: GeneratedSample) -> str:
     prompt = sample.prompt if len(sample.prompt) <= _SHOWN_CHARACTERS else f"...{sample.prompt[-_SHOWN_CHARACTERS:]}"
     texts = {"prompt": prompt, "expected": sample.expected, "generated": sample.generated}
     return "\n".join([f"\nSample {number}", *(f"  {name:<11}{_as_one_line(text)}" for name, text in texts.items())])

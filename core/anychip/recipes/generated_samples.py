@@ -21,7 +21,7 @@ _OPENING_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Sample:
+class GeneratedSample:
     prompt: str
     expected: str
     generated: str
@@ -37,7 +37,9 @@ def obstacle_to_generating(job: Job, placed: PlacedModel) -> str | None:
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
-def generate_samples(placed: PlacedModel, tokenizer: Tokenizer, examples: datasets.Dataset, count: int) -> list[Sample]:
+def generate_samples(
+    placed: PlacedModel, tokenizer: Tokenizer, examples: datasets.Dataset, count: int
+) -> list[GeneratedSample]:
     """Generate greedily, on this rank alone, from examples that are spread over the set."""
     count = min(count, len(examples))
     placed.model.eval()
@@ -45,7 +47,7 @@ def generate_samples(placed: PlacedModel, tokenizer: Tokenizer, examples: datase
         return [_sample(placed, tokenizer, examples[number * len(examples) // count]) for number in range(count)]
 
 
-def _sample(placed: PlacedModel, tokenizer: Tokenizer, example: dict[str, list[int]]) -> Sample:
+def _sample(placed: PlacedModel, tokenizer: Tokenizer, example: dict[str, list[int]]) -> GeneratedSample:
     model: Any = placed.model
     ids, labels = example["input_ids"], example["labels"]
     start = next(place for place, label in enumerate(labels) if label != IGNORED) or min(_OPENING_TOKENS, len(ids) // 2)
@@ -64,4 +66,6 @@ def _sample(placed: PlacedModel, tokenizer: Tokenizer, example: dict[str, list[i
         use_cache=True,
         eos_token_id=sorted(ends) or None,
     )
-    return Sample(*(str(tokenizer.decode(each)) for each in (ids[:start], expected, output[0, start:].tolist())))
+    return GeneratedSample(
+        *(str(tokenizer.decode(each)) for each in (ids[:start], expected, output[0, start:].tolist()))
+    )

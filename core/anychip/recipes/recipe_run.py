@@ -20,7 +20,7 @@ from anychip.recipes import adapters, final_save, merging, models, output, quant
 from anychip.recipes.callbacks import AtTrainBegin, EarlyStopping, EvaluateLastStep, FrequentLogs, Progress, scores
 from anychip.recipes.data.cache import Cache
 from anychip.recipes.data.splits import load_data
-from anychip.recipes.generated_samples import Sample, generate_samples, obstacle_to_generating
+from anychip.recipes.generated_samples import GeneratedSample, generate_samples, obstacle_to_generating
 from anychip.recipes.journal import Journal
 from anychip.recipes.optimizers import CYCLICAL, optimizer_for
 from anychip.recipes.recipe_trainer import RecipeTrainer
@@ -44,7 +44,7 @@ class Outcome:
     #: The evaluation before training, if there was one.
     before: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[GeneratedSample] = field(default_factory=list)
 
 
 @contextmanager
