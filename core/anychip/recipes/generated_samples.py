@@ -66,6 +66,7 @@ def _sample(placed: PlacedModel, tokenizer: Tokenizer, example: dict[str, list[i
         use_cache=True,
         eos_token_id=sorted(ends) or None,
     )
-    return GeneratedSample(
-        *(str(tokenizer.decode(each)) for each in (ids[:start], expected, output[0, start:].tolist()))
-    )
+    generated = output[0, start:].tolist()
+    cut_off = "" if generated[-1] in ends else "..."
+    prompt_text, expected_text, text = (str(tokenizer.decode(each)) for each in (ids[:start], expected, generated))
+    return GeneratedSample(prompt_text, expected_text, text + cut_off)
