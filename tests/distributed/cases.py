@@ -36,13 +36,19 @@ EXHAUSTIVE = set()
 
 
 def case(*sizes, exhaustive=False, **variants):
-    """Marks a function to run with these numbers of processes: once, or once for each variant's arguments."""
+    """Marks a function to run with these numbers of processes: once, or once for each variant's arguments.
+
+    `exhaustive` keeps variants out of `.ci/run`: all of them if it is true, or those in a list of names.
+    """
+    variants = variants or {"": ()}
+    left_out = set(variants if exhaustive is True else exhaustive or ())
+    assert left_out <= variants.keys(), f"There is no variant {left_out - variants.keys()}."
 
     def add(function):
-        for name, arguments in (variants or {"": ()}).items():
-            name = "-".join(filter(None, (function.__name__, name)))
+        for variant, arguments in variants.items():
+            name = "-".join(filter(None, (function.__name__, variant)))
             _CASES.append((sizes, name, partial(function, *arguments)))
-            EXHAUSTIVE.update((size, name) for size in sizes if exhaustive)
+            EXHAUSTIVE.update((size, name) for size in sizes if variant in left_out)
         return function
 
     return add

@@ -78,7 +78,7 @@ def nested_data_is_gathered_without_pickling_its_tensors():
 
 
 @case(2, **each(LAYOUTS))
-@case(4, **each(COMBINED))
+@case(4, **each(COMBINED), exhaustive=["tensor+zero"])
 def hand_written_loop(layout):
     def start(layout, seed):
         runtime, model = Runtime(**layout), COMPLETE.model("gpt2", seed=seed)

@@ -33,7 +33,7 @@ def model_of(task, family, **changes):
 
 
 @case(2, llama=({}, COMPLETE, "llama"), gpt2=(ZERO, COMPLETE, "gpt2"), mistral=(FULL, CLASSIFY, "mistral"))
-@case(4, gemma2_tensor=(TENSOR, COMPLETE, "gemma2"))
+@case(4, exhaustive=True, gemma2_tensor=(TENSOR, COMPLETE, "gemma2"))
 @case(
     2,
     4,

@@ -222,7 +222,8 @@ def a_search_that_prunes_a_trial():
 TRL = ("SFT", "DPO", "KTO", "Reward", "GRPO", "RLOO", "Distillation")
 
 
-@case("ecosystem", **{name + "_stream" * stream: (name, stream) for name in TRL for stream in (False, True)})
+@case("ecosystem", **{name: (name, False) for name in TRL}, exhaustive=["RLOO"])
+@case("ecosystem", **{f"{name}_stream": (name, True) for name in TRL}, exhaustive=["DPO_stream", "Reward_stream"])
 def trl_accumulates_and_resumes_as_its_stock_run(name, stream):
     def run(wrap, folder, resume=None):
         settings = {**STOCK, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "output_dir": folder}

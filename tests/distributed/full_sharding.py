@@ -129,7 +129,7 @@ def full_sharding_reduces_half_precision_weights_gradients_in_fp32():
     assert {each.dtype for each in sent} == {torch.float32}
 
 
-@case(2, plain=("llama", {}), recomputing=("gpt2", RECOMPUTING))
+@case(2, plain=("llama", {}), recomputing=("gpt2", RECOMPUTING), exhaustive=["plain"])
 def full_sharding_compiles_one_graph_for_all_blocks(family, settings):
     graphs = []
 

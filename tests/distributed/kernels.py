@@ -61,7 +61,7 @@ def master_weights_are_sharded_saved_and_resumed_anywhere(layout):
     assert error("other/checkpoint-3") < 0.05
 
 
-@case(2, **each(LAYOUTS))
+@case(2, **each(LAYOUTS), exhaustive=["zero"])
 def an_add_ons_kernels_are_verified_and_match_the_oracle(layout):
     def trainer(**settings):
         model = llama()

@@ -53,7 +53,7 @@ def matches_the_oracle(layout, task, family, count=37, **settings):
 
 
 @case(2, **each(LAYOUTS))
-@case(4, **each(LAYOUTS | COMBINED))
+@case(4, **each(LAYOUTS | COMBINED), exhaustive=["tensor+full"])
 def classifier(layout):
     trainer = matches_the_oracle(layout, CLASSIFY, "bert")
     assert (trainer.args.world_size, trainer.args.process_index, trainer.args.should_save) == (SIZE, RANK, RANK == 0)
@@ -62,8 +62,8 @@ def classifier(layout):
     assert (local_size(trainer.model.parameters()) < 0.8 * whole) == bool(shards_weights)
 
 
-@case(2, **each(LAYOUTS))
-@case(4, **each(LAYOUTS | COMBINED))
+@case(2, **each(LAYOUTS), exhaustive=["zero"])
+@case(4, **each(LAYOUTS | COMBINED), exhaustive=["tensor+zero"])
 def language_model(layout):
     model = matches_the_oracle(layout, COMPLETE, "gpt2").model
     assert model.lm_head.weight is model.transformer.wte.weight
@@ -82,7 +82,7 @@ def a_users_tensor_parallel_plan():
     assert trainer.plan["layers cut"].value == 3
 
 
-@case(2, **each(LAYOUTS))
+@case(2, **each(LAYOUTS), exhaustive=["zero"])
 def activation_checkpointing(layout):
     checkpointing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     matches_the_oracle(layout, CAUSAL, "llama", count=20, **checkpointing)
@@ -105,7 +105,7 @@ def parallelism_config():
     assert "parallelism_config" in plan["fully_shard"].reason
 
 
-@case(4, keyword=(GROUPS,), fsdp=({"fsdp": "hybrid_shard"},))
+@case(4, keyword=(GROUPS,), fsdp=({"fsdp": "hybrid_shard"},), exhaustive=["fsdp"])
 def shard_groups_are_replicas_of_each_other(layout):
     """Each of the two nodes is a group."""
     trainer = matches_the_oracle(layout, COMPLETE, "gpt2", count=20)
@@ -147,7 +147,7 @@ def a_custom_loss_function(layout):
 
 @case(2, gpt2=("gpt2", ["c_attn", "c_proj"], TENSOR), llama=("llama", "all-linear", TENSOR))
 @case(2, zero=("llama", "all-linear", ZERO))
-@case(4, tensor_and_full=("llama", "all-linear", TENSOR | FULL))
+@case(4, exhaustive=True, tensor_and_full=("llama", "all-linear", TENSOR | FULL))
 def lora(family, targets, layout):
     def adapted():
         torch.manual_seed(0)
@@ -202,7 +202,13 @@ def replicated_weights_stay_identical_with_dropout(layout):
     assert all(torch.equal(whole, theirs) for theirs in trainer.runtime.collectives.all_gather_object(whole))
 
 
-@case(2, adamw=(torch.optim.AdamW, {}), adagrad=(torch.optim.Adagrad, {}), fp16=(torch.optim.RMSprop, {"fp16": True}))
+@case(
+    2,
+    adamw=(torch.optim.AdamW, {}),
+    adagrad=(torch.optim.Adagrad, {}),
+    fp16=(torch.optim.RMSprop, {"fp16": True}),
+    exhaustive=["adagrad"],
+)
 def zero_1_is_data_parallel_with_less_state(kind, settings):
     trainers = []
     for layout in ({}, ZERO):
@@ -220,7 +226,7 @@ def zero_1_is_data_parallel_with_less_state(kind, settings):
 
 
 @case(2, **each(LAYOUTS))
-@case(4, **each(COMBINED), groups=(GROUPS,))
+@case(4, **each(COMBINED), groups=(GROUPS,), exhaustive=["tensor+zero"])
 def resuming_is_exact_and_works_in_other_layouts(layout):
     # Adam's large epsilon keeps it from magnifying rounding in gradients that are zero in theory.
     settings = {**STEP, **ADAMW, "adam_epsilon": 1e-3, "weight_decay": 0.1, "save_strategy": "steps", "save_steps": 1}

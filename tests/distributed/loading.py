@@ -66,7 +66,7 @@ def a_loaded_model_trains_as_the_oracle(family, layout):
         assert sum(counts) == local_size(model.parameters())
 
 
-@case(2, **each(LAYOUTS))
+@case(2, **each(LAYOUTS), exhaustive=["zero"])
 def a_new_head_and_added_tokens(layout):
     def loaded(load, seed):
         torch.manual_seed(seed)
@@ -80,7 +80,7 @@ def a_new_head_and_added_tokens(layout):
     trains_as(loaded(load_model, seed=RANK), expected, layout, CLASSIFY)
 
 
-@case(2, full=(FULL,), tensor=(TENSOR,))
+@case(2, full=(FULL,), tensor=(TENSOR,), exhaustive=["tensor"])
 def lora_on_a_loaded_model(layout):
     def adapted(base):
         torch.manual_seed(0)

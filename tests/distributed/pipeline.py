@@ -31,7 +31,9 @@ from support.tasks import CAUSAL, CLASSIFY, COMPLETE, collate, config
 from support.trainers import Events, build, extended, logged
 
 
-@case(2, llama=(COMPLETE, "llama"), tied=(COMPLETE, "gpt2"), classifier=(CLASSIFY, "llama"))
+@case(
+    2, llama=(COMPLETE, "llama"), tied=(COMPLETE, "gpt2"), classifier=(CLASSIFY, "llama"), exhaustive=["llama", "tied"]
+)
 @case(2, tied_with_windows=(CAUSAL, "gemma2"))
 @case(2, exhaustive=True, windows=(CAUSAL, "mistral"), experts=(CAUSAL, "mixtral"), encoder=(CLASSIFY, "bert"))
 def a_pipeline_matches_the_oracle(task, family):

@@ -47,7 +47,7 @@ def the_parts_hold_what_save_pretrained_writes(family, layout):
     assert [path.name for path in Path("model").glob("*model*")] == ["model.safetensors"]
 
 
-@case(2, **each({"data": {}, "zero": ZERO, "full": FULL}))
+@case(2, **each({"data": {}, "zero": ZERO, "full": FULL}), exhaustive=["data"])
 @case(4, tensor_and_zero=(TENSOR | ZERO,))
 @in_small_parts()
 def saving_in_the_background_writes_the_same_parts_which_resume_anywhere(layout):
@@ -85,7 +85,7 @@ def a_part_that_one_rank_cannot_write_fails_the_save_for_all(how):
     assert checkpoints() == ["checkpoint-1"]
 
 
-@case(4, at_once=({},), in_background=(IN_BACKGROUND,))
+@case(4, at_once=({},), in_background=(IN_BACKGROUND,), exhaustive=["at_once"])
 @in_small_parts()
 def hosts_without_a_shared_folder_each_write_all_parts(how):
     move_to(f"host-{RANK // 2}")

@@ -17,7 +17,7 @@ from support.trainers import build, extended
 from support.wrong_backends import Kernel, times
 
 
-@case(2, **each(LAYOUTS))
+@case(2, **each(LAYOUTS), exhaustive=["zero"])
 def a_checked_run_matches_the_oracle(layout):
     rows, expected = COMPLETE.rows(8), COMPLETE.model("gpt2")
     trainer = build(COMPLETE.model("gpt2"), extended(**layout, verify=True, effective_batch_size=8), rows)
@@ -30,7 +30,7 @@ def a_checked_run_matches_the_oracle(layout):
     assert "update agrees" in trainer.plan["verification"].reason
 
 
-@case(2, **each(LAYOUTS))
+@case(2, **each(LAYOUTS), exhaustive=["data"])
 def a_checked_hand_written_loop_matches_the_oracle(layout):
     rows, model, expected = COMPLETE.rows(4), COMPLETE.model("gpt2"), COMPLETE.model("gpt2")
     runtime = Runtime(**layout, verify=True)

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from distributed.cases import cases_for, selected_cases
+from distributed.cases import EXHAUSTIVE, cases_for, selected_cases
 from distributed.ecosystem import WITH_SGD
 from distributed.test_processes import torchrun
 from support import libraries
@@ -23,7 +23,11 @@ def job(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("case", cases_for("ecosystem"))
+def marked(case):
+    return pytest.param(case, marks=[pytest.mark.exhaustive] * (("ecosystem", case) in EXHAUSTIVE))
+
+
+@pytest.mark.parametrize("case", [marked(case) for case in cases_for("ecosystem")])
 def test_in_both_processes(job, case):
     for rank in range(2):
         if fault := json.loads((job / f"rank-{rank}.json").read_text())[case]:
