@@ -1,4 +1,4 @@
-"""docs/moving-a-run.md from the top, with a tiny stand-in for its model and two ranks on the CPU for its hardware."""
+"""docs/moving-a-run.md from the top, with a tiny stand-in for its model and ranks on the CPU for its hardware."""
 
 import re
 import shutil
@@ -43,13 +43,14 @@ def test_the_plan_chooses_data_parallel(command, capsys):
 
 
 @pytest.mark.parametrize(
-    ("command", "stand_in"),
+    ("command", "stand_in", "ranks"),
     [
-        pytest.param(ON_GPUS, "cpu", id="gpus", marks=pytest.mark.slow),
-        pytest.param(ON_TRAINIUM, "xla", id="trainium", marks=[NEEDS_XLA, pytest.mark.exhaustive]),
+        pytest.param(ON_GPUS, "cpu", 1, id="one-rank"),
+        pytest.param(ON_GPUS, "cpu", 2, id="gpus", marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param(ON_TRAINIUM, "xla", 2, id="trainium", marks=[NEEDS_XLA, pytest.mark.exhaustive]),
     ],
 )
-def test_the_moved_run_ends_like_one_that_stayed(command, stand_in, monkeypatch):
+def test_the_moved_run_ends_like_one_that_stayed(command, stand_in, ranks, monkeypatch):
     press_ctrl_c_during(START, step=3)
     shutil.copytree(".", "../host")
     assert main(anychip_words(START)) == 0
@@ -57,9 +58,12 @@ def test_the_moved_run_ends_like_one_that_stayed(command, stand_in, monkeypatch)
 
     monkeypatch.chdir("../host")
     shutil.rmtree("../laptop")
-    words = anychip_words(re.sub(r"--backend \w+ --nproc \d+", f"--backend {stand_in} --nproc 2", command))
-    python("-m", "anychip", *words, PJRT_DEVICE="CPU", ANYCHIP_BACKEND=None)
+    words = anychip_words(re.sub(r"--backend \w+ --nproc \d+", f"--backend {stand_in} --nproc {ranks}", command))
+    if ranks == 1:
+        assert main(words) == 0
+    else:
+        python("-m", "anychip", *words, PJRT_DEVICE="CPU", ANYCHIP_BACKEND=None)
     record = read_json("runs/moved/anychip_run.json")
-    assert (record["layout"]["backend"], record["layout"]["processes"]) == (stand_in, 2)
+    assert (record["layout"]["backend"], record["layout"]["processes"]) == (stand_in, ranks)
     assert "checkpoint-3" in str(record["plan"])
     assert results("runs/moved")["eval_loss"] == pytest.approx(stayed, abs=1e-4)
