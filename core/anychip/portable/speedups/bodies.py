@@ -179,6 +179,8 @@ def _lengths(inputs: dict[str, Any], how: Pass) -> list[int]:
     ids, mask = inputs.get("input_ids"), inputs.get("attention_mask")
     if ids is None or ids.ndim != 2 or any(inputs[name].shape != ids.shape for name in _ALONG_TOKENS if name in inputs):
         return []
+    if "encoder_attention_mask" in inputs and not right_padded_lengths(host_values(inputs["encoder_attention_mask"])):
+        return []
     if mask is None:
         return [ids.shape[1]] * len(ids)
     mask = host_values(mask)

@@ -65,7 +65,11 @@ class PackedBlocks:
             hidden, self._is_packed = self._tokens.pack(hidden), True
         if keywords.get("cache_position") is not None:
             keywords["cache_position"] = self._tokens.positions
-        return block(hidden, *map(self._pack, args), **{name: self._pack(each) for name, each in keywords.items()})
+        output = block(hidden, *map(self._pack, args), **{name: self._pack(each) for name, each in keywords.items()})
+        if self._tokens.count == self._tokens.width and type(output) is tuple:
+            # These are packed already, which their shape does not tell.
+            self._packed.update({id(each): (each, each) for each in output})
+        return output
 
     def _call_last(self, block: nn.Module, *args: Any, **keywords: Any) -> object:
         output, tokens = self._call(block, *args, **keywords), self._tokens

@@ -128,16 +128,13 @@ class Packing(BodySpeedup):
         to_device = partial(Tensor.to, device=ids.device, non_blocking=self._non_blocking)
         positions, encoder_tokens = positions_read(body, ids.shape), None
         if encoded is not None:
-            encoder_lengths = [encoded.shape[1]] * len(encoded)
-            if encoder_mask is not None and not (encoder_lengths := right_padded_lengths(host_values(encoder_mask))):
-                return forward(**inputs)
+            everywhere = torch.ones(encoded.shape[:2])
+            encoder_lengths = right_padded_lengths(everywhere if encoder_mask is None else host_values(encoder_mask))
             encoder_tokens = PackedTokens(encoder_lengths, encoded.shape[1], to_device)
             if positions is not None:  # A decoder is seldom given a mask, but needs nothing after its last label.
                 ends = (positions * torch.arange(1, ids.shape[1] + 1)).amax(1).clamp(min=1).tolist()
                 lengths = list(map(min, lengths, ends))
         tokens = PackedTokens(lengths, ids.shape[1], to_device)
-        if tokens.count == tokens.width and len(ids) > 1:  # Packed and padded tensors could not be told apart.
-            return forward(**inputs)
         read = self._tokens_read(body, tokens, positions)
         blocks = PackedBlocks(
             tokens,
