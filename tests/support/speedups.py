@@ -2,12 +2,21 @@
 
 import copy
 
+import pytest
 import torch
+import transformers
 
 import anychip
 from support import oracle
 from support.tasks import Stream, collate
 from support.trainers import build, extended
+
+_EVERY_FAMILY_PACKS = not transformers.__version__.startswith("4.")
+needs_transformers_5 = pytest.mark.skipif(
+    not _EVERY_FAMILY_PACKS, reason="in transformers 4, encoders and eager attention bypass the attention interface"
+)
+#: The speed-up that skips the padding of BERT or T5.
+PACKING_OR_GROUPS = "packing" if _EVERY_FAMILY_PACKS else "length_groups"
 
 
 def used(trainer, prefix="speed-up "):

@@ -110,7 +110,7 @@ class TrainingStep:
         batches = max(placed.mesh.world.all_gather_object(len(own))) * options.steps
         self.findings.speedups = self.speedups.choose(first.batch, batches, self.findings.speedups, until)
         module = self._wrap(options.data_parallel)  # Last, since data parallel would take a probe for a step.
-        self.module = self._compilation.compile(module, options.compile)
+        self.module = self._compilation.compile(module, options.compile, sped_up=self.speedups.change_passes)
         return self.module
 
     def _wrap(self, options: DataParallelOptions) -> nn.Module:
@@ -139,7 +139,9 @@ class TrainingStep:
         if module is None or not (micro_batches := self._weigher.weigh(self._within_limit(own))):
             self.watch.add_unlabelled()
             return None
-        weights = list(dict.fromkeys([*self._model_weights, *optimized_weights(self.objective.optimizer)]))
+        # By id, since a tensor's hash is computed in Python.
+        by_id = {id(each): each for each in (*self._model_weights, *optimized_weights(self.objective.optimizer))}
+        weights = list(by_id.values())
 
         def undo() -> None:
             _clear_gradients(weights)
