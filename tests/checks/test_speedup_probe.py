@@ -153,12 +153,12 @@ def test_compiled_blocks_need_no_new_graph_for_a_step_or_a_length(family, settin
     compile = torch.compile
     torch.compiler.reset()
     with (
-        mock.patch("torch.compile", lambda module, **_: compile(module, backend=counting)),
+        mock.patch("torch.compile", lambda module, **options: compile(module, **options | {"backend": counting})),
         torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
     ):
         trainer.train()
     assert used(trainer) >= BOTH
-    assert 0 < counts[1] == counts[-1], counts  # The second length makes the graphs dynamic.
+    assert 0 < counts[0] == counts[-1], counts
     assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 4), abs=1e-5)
     oracle.assert_same_weights(model, expected)
 
