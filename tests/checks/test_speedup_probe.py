@@ -133,10 +133,8 @@ def test_a_resume_in_another_precision_probes_again():
         assert trainer.plan["speed-up narrow"].value == expected
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("llama", {}), pytest.param("gpt2", {"gradient_checkpointing": True}, marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("gpt2", {"gradient_checkpointing": True})])
 def test_compiled_blocks_need_no_new_graph_for_a_step_or_a_length(family, settings):
     graphs, counts, rows = [], [], COMPLETE.rows(48, longest=60)
 

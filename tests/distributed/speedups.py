@@ -23,7 +23,6 @@ from support.speedups import used
 from support.tasks import CLASSIFY, COMPLETE, Stream, collate
 from support.trainers import build, extended, logged
 
-SHARDED = {"full": FULL, "tensor": TENSOR}
 ROWS = COMPLETE.rows(17, longest=40)
 
 
@@ -72,11 +71,11 @@ def speedups_probed_on_a_slice_with_lora_and_checkpointing(layout):
     assert used(trainer) >= {"packing", "labelled_head"}
 
 
-@case(2, exhaustive=True, **each(SHARDED))
-def speedups_in_a_sharded_and_compiled_model(layout):
+@case(2, exhaustive=True, full=(FULL, {"packing", "labelled_head"}), tensor=(TENSOR, set()))
+def speedups_in_a_sharded_and_compiled_model(layout, expected):
     torch.compiler.reset()
-    trainer = trained_like_the_oracle(lambda: COMPLETE.model("llama"), layout, torch_compile_backend="aot_eager")
-    assert "packing" in used(trainer)
+    trainer = trained_like_the_oracle(lambda: COMPLETE.model("llama"), layout, torch_compile_backend="eager")
+    assert used(trainer) == expected
 
 
 @case(2, exhaustive=True)
@@ -85,7 +84,8 @@ def speedups_in_a_fully_sharded_classifier():
     assert used(trainer) == {"packing"}
 
 
-@case(2, **each(SHARDED))
+@case(2, full=(FULL,))
+@case(2, exhaustive=True, tensor=(TENSOR,))
 @forgetting_plugins()
 def speedups_for_sharded_half_precision_weights_are_probed_in_fp32(layout):
     offer({"wrong": slightly_wrong}, suits_sharding=True)
@@ -156,7 +156,8 @@ def the_ranks_agree_on_a_timing():
     assert "1,500.0 ms with them, and took 1,000.0 ms without" in plan["speed-ups timed"].reason
 
 
-@case(2, exhaustive=True, forward=(False,), backward=(True,))
+@case(2, backward=(True,))
+@case(2, exhaustive=True, forward=(False,))
 @forgetting_plugins()
 def a_fully_sharded_model_survives_a_plain_pass_that_does_not_fit(in_backward):
     offer({"frugal": torch.clone}, suits_sharding=True)

@@ -113,6 +113,7 @@ class Probe:
         with (
             self.failing_together(),
             gradients_set_aside(weights),
+            self._releasing_after_failure(),
             hidden,
             self.undisturbed(mixed=self._mixed),
             self.objective.autocast() if self._mixed else nullcontext(),
@@ -121,6 +122,15 @@ class Probe:
             around(),
         ):
             return compute(map_tensors(torch.clone, batch))
+
+    @contextmanager
+    def _releasing_after_failure(self) -> Iterator[None]:
+        """A sharded model must not carry a failed pass's state into the next."""
+        try:
+            yield
+        except Exception:
+            self.placed.sharding.release(self.placed.model)
+            raise
 
     def _surviving_bad_indices(self) -> AbstractContextManager[object]:
         """transformers' own losses know the labels that a sample is given, and the host raises by itself."""

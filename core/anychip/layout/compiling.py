@@ -61,7 +61,9 @@ class Compilation:
             for block, compiled in self._blocks.items():
                 # A break in the graph, as at packed attention, leaves all of a traced checkpoint uncompiled.
                 if self._caller is not None and _checkpoints_inside_forward(block):
-                    checkpoint = partial(_checkpoint_compiled, vars(block)["_gradient_checkpointing_func"], self._caller)
+                    checkpoint = partial(
+                        _checkpoint_compiled, vars(block)["_gradient_checkpointing_func"], self._caller
+                    )
                     undo.enter_context(replaced(block, _gradient_checkpointing_func=checkpoint))
                 else:
                     undo.enter_context(replaced(block, forward=compiled))

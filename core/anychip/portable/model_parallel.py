@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from anychip.contracts import ShardingContext
 from anychip.portable.full_shard import FullShard, reshard
+from anychip.portable.interrupted_pass import abandon_interrupted_pass
 from anychip.portable.tensor.exchange import own_chunk
 from anychip.portable.tensor.key_value_heads import SummedCopies
 from anychip.portable.tensor_parallel import TensorParallel
@@ -124,4 +125,5 @@ class DTensorModelParallel(TensorParallel):
         super().finish_gradients(model)
 
     def release(self, model: nn.Module) -> None:
+        abandon_interrupted_pass(model)
         reshard(model)

@@ -20,6 +20,7 @@ def obstacle_to_all(objective: Objective, *, asked: bool) -> str | None:
     precompiled = any(
         vars(each).get("_compiled_call_impl") or "_orig_mod" in each._modules for each in placed.model.modules()
     )
+    compiles = options is not None
     records = options is not None and any(options.get(keyword) in _RECORDING for keyword in ("mode", "backend"))
     obstacles = {
         "the model is too small to gain; speedups=True uses them anyway": small and not asked,
@@ -28,8 +29,8 @@ def obstacle_to_all(objective: Objective, *, asked: bool) -> str | None:
         "sequence parallel divides the padded positions among the ranks": mesh.sequence_parallel,
         "the model was compiled beforehand; they work with torch_compile=True": precompiled,
         "CUDA graphs would be recorded for every number of tokens; use torch_compile's default mode": records,
-        "the model is compiled, and has no blocks to compile apart": options is not None
-        and not own_blocks(placed.model),
+        "torch cannot compile tensor parallel for a changing number of tokens": compiles and mesh.tensor.size > 1,
+        "the model is compiled, and has no blocks to compile apart": compiles and not own_blocks(placed.model),
         "this run only compiles": not placed.backend.capabilities.real_results,
     }
     return next((reason for reason, holds in obstacles.items() if holds), objective.speedup_obstacle)
