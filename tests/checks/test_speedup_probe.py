@@ -133,10 +133,8 @@ def test_a_resume_in_another_precision_probes_again():
         assert trainer.plan["speed-up narrow"].value == expected
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [("llama", {}), pytest.param("gpt2", {"gradient_checkpointing": True}, marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("gpt2", {"gradient_checkpointing": True})])
 def test_compiled_blocks_need_no_new_graph_for_a_step_or_a_length(family, settings):
     graphs, counts, rows = [], [], COMPLETE.rows(48, longest=60)
 
@@ -153,12 +151,12 @@ def test_compiled_blocks_need_no_new_graph_for_a_step_or_a_length(family, settin
     compile = torch.compile
     torch.compiler.reset()
     with (
-        mock.patch("torch.compile", lambda module, **_: compile(module, backend=counting)),
+        mock.patch("torch.compile", lambda module, **options: compile(module, **options | {"backend": counting})),
         torch._dynamo.config.patch(fail_on_recompile_limit_hit=True),
     ):
         trainer.train()
     assert used(trainer) >= BOTH
-    assert 0 < counts[1] == counts[-1], counts  # The second length makes the graphs dynamic.
+    assert 0 < counts[0] == counts[-1], counts
     assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 4), abs=1e-5)
     oracle.assert_same_weights(model, expected)
 
