@@ -41,7 +41,7 @@ class Logits(TorchDispatchMode):
 
 
 def head_of(model, loss_only=True):
-    backend = SimpleNamespace(move=lambda tensor: tensor)
+    backend = SimpleNamespace(move=lambda tensor: tensor, is_out_of_memory=lambda error: False)
     context = SimpleNamespace(model=model, training=True, loss_only=loss_only, backend=backend, request=Request())
     return labelled_head.create(context, CHUNK * TOKENS)
 

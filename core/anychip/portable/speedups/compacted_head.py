@@ -69,6 +69,7 @@ class PatchedHead(_CompactedHead):
 
     def __init__(self, owner: PreTrainedModel, context: SpeedupContext) -> None:
         super().__init__(owner, context)
+        self._is_out_of_memory = context.backend.is_out_of_memory
         self._is_exact: dict[object, bool] = {}
 
     def _forward(self, forward: Forward, /, *args: object, **keywords: Any) -> object:
@@ -78,7 +79,7 @@ class PatchedHead(_CompactedHead):
         output = None
         if self._is_exact.get(kind, True) and _can_compact(keywords) and not hooks_see_logits(self._owner):
             compute = partial(self._compacted, partial(forward, *args, **keywords), labels)
-            output = compute(check=False) if kind in self._is_exact else _or_none(partial(compute, check=True))
+            output = compute(check=False) if kind in self._is_exact else self._or_none(partial(compute, check=True))
             self._is_exact[kind] = output is not None
         if output is not None:
             self._idle = None
@@ -86,6 +87,15 @@ class PatchedHead(_CompactedHead):
         if self._idle is not None:
             self._idle = "the model's forward is replaced by one whose outputs need the positions without a label"
         return forward(*args, **keywords)
+
+    def _or_none(self, compute: Callable[[], ModelOutput]) -> ModelOutput | None:
+        try:
+            return compute()
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or self._is_out_of_memory(error):
+                raise
+            logger.debug("The model's forward cannot be given the labelled positions alone", exc_info=True)
+            return None
 
     def _compacted(self, call: Forward, labels: Tensor, *, check: bool) -> ModelOutput:
         predicting, run_body, seen = labelled(labels, shifted=True), self._body.forward, []
@@ -113,14 +123,6 @@ def _can_compact(keywords: Mapping[str, Any]) -> bool:
     others = (each for name, each in keywords.items() if isinstance(each, Tensor) and name not in _FOR_THE_BODY)
     is_plain = len(shape) == 2 and shape[1] > 1 and keywords.get("shift_labels") is None
     return is_plain and not any(each.ndim > 2 and each.shape[:2] == shape for each in others)
-
-
-def _or_none(compute: Callable[[], ModelOutput]) -> ModelOutput | None:
-    try:
-        return compute()
-    except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError):
-        logger.debug("The model's forward cannot be given the labelled positions alone", exc_info=True)
-        return None
 
 
 def _spread(value: object, places: Tensor, shape: torch.Size) -> object:

@@ -25,7 +25,8 @@ def create(context: SpeedupContext, logits_at_once: int) -> Speedup | str:
     if is_patched and not (is_masked or model.config.is_encoder_decoder):
         return PatchedHead(model, context)
     loss = vars(model).get("_loss_function")
-    if is_patched or (loss and is_users(loss)) or not hasattr(model.get_output_embeddings(), "out_features"):
+    is_linear = hasattr(model.get_output_embeddings(), "out_features")
+    if is_patched or (loss and is_users(loss)) or not (is_linear or is_masked):
         return "the model has a head or a loss of its own kind"
     # A sharded head could not compute logits that are read after its forward pass, or by one rank alone.
     is_sharded = context.request.fully_shard or context.request.tensor_parallel_size > 1

@@ -71,9 +71,9 @@ class LazyLogits(Tensor):
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         keywords = kwargs or {}
-        if args and isinstance(args[0], LazyLogits) and args[0]._real is None:
-            if (result := args[0]._lazily(func, args[1:], keywords)) is not NotImplemented:
-                return result
+        is_lazy = args and isinstance(args[0], LazyLogits) and args[0]._real is None
+        if is_lazy and (result := args[0]._lazily(func, args[1:], keywords)) is not NotImplemented:
+            return result
         args, keywords = tree_map_only(LazyLogits, LazyLogits.computed, (args, keywords))
         return func(*args, **keywords)
 
