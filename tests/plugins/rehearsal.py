@@ -97,6 +97,16 @@ def training_and_evaluation(backend, precision, **layout):
     assert_within_budget(step.waits, chosen)
 
 
+def an_accumulated_step_reads_the_device_once(backend, family, speedups):
+    """This counts transformers' reads too. A micro-batch of one example has no padding."""
+    task = CLASSIFY if family == "bert" else COMPLETE
+    for size in (1, 3):
+        step, sizes = LatestStep(), {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4}
+        args = extended(**sizes, speedups=speedups, max_steps=2, logging_steps=100, verify=False)
+        build(task.model(family, num_hidden_layers=1), args, task.rows(4 * size), callbacks=[step]).train()
+        assert [wait for wait in step.waits if wait[0] == "read"] == [("read", "anychip.runtime.step.update.judge")]
+
+
 def measuring_adds_no_read(backend, peak):
     step = LatestStep()
     args = extended(
@@ -298,6 +308,8 @@ def on_one_rank():
     yield UNKNOWN, features_are_found_by_trying_them, {}
     yield "cuda", a_loss_that_reads_the_count_gets_it_without_a_wait, {}
     yield "cuda", own_loop, {}
+    for family in ("bert", "llama"):
+        yield "cuda", an_accumulated_step_reads_the_device_once, {"family": family, "speedups": False}
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16"}
     yield UNKNOWN, offloading_refuses_an_unknown_optimizer, {}
     for async_save in (False, True):

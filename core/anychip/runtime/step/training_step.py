@@ -24,6 +24,7 @@ from anychip.layout.running_statistics import RunningStatistics, running_buffers
 from anychip.plan import Plan
 from anychip.runtime.step.active_speedups import ActiveSpeedups
 from anychip.runtime.step.findings import Findings
+from anychip.runtime.step.mask_checks import checking_masks_on_the_host
 from anychip.runtime.step.memory_limit import MemoryLimit
 from anychip.runtime.step.phases import enter_phase
 from anychip.runtime.step.pipelined_passes import PipelinedPasses
@@ -152,7 +153,10 @@ class TrainingStep:
         self._statistics.remember()
         if placed.pipeline:
             enter_phase("pipeline")
-        with group.one_graph() if self._reduces_in_the_backward_graph(batches, paddings) else nullcontext():
+        with (
+            group.one_graph() if self._reduces_in_the_backward_graph(batches, paddings) else nullcontext(),
+            checking_masks_on_the_host(),
+        ):
             loss = self.limit.run(lambda: self._accumulate(module, micro_batches, paddings, run_micro_batch), undo)
             enter_phase("reduction and clipping")
             with group.one_graph():
