@@ -105,7 +105,9 @@ def _two_ranks(results):
                 with_shards, without = each.speed_over(each.rival), unsharded.speed_over(unsharded.rival)
                 kept = f"{(with_shards - 1) / (without - 1):.0%}"
             milliseconds = f"{each.milliseconds(each.ours):,.0f} / {each.milliseconds(each.rival):,.0f}"
-            rows.append([each.event.title, str(each.timed_steps), milliseconds, each.speed_with_range(each.rival), kept])
+            rows.append(
+                [each.event.title, str(each.timed_steps), milliseconds, each.speed_with_range(each.rival), kept]
+            )
     caption = "**Timed**, with speed-ups over without. The gain is the speed less 1, and the batch is each rank's:"
     return _table(caption, ["Workload", "Steps", "Milliseconds a step", "Speed", "Gain kept when sharded"], rows)
 
