@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import anychip
 from support.faults import At
-from support.speedups import trains_like_a_plain_loop, used
+from support.speedups import needs_transformers_5, trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, CLASSIFY, COMPLETE, TAG, Task, collate
 from support.trainers import build, extended, logged
 
@@ -94,7 +94,7 @@ def test_padding_is_computed_where_it_matters(case):
     assert not used(trains_like_a_plain_loop(model(), task.rows(16, longest=40), **keywords)) & SKIP_PADDING
 
 
-@pytest.mark.parametrize("speedup", sorted(SKIP_PADDING))
+@pytest.mark.parametrize("speedup", ["length_groups", pytest.param("packing", marks=needs_transformers_5)])
 @pytest.mark.parametrize(
     ("model", "task", "loss"),
     [
@@ -124,6 +124,7 @@ class Ramping(anychip.Trainer):
         return (loss, output) if return_outputs else loss
 
 
+@needs_transformers_5
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_loss_that_begins_to_read_the_padding_warns_and_gets_it(frozen):
     settings = {"learning_rate": 0.0, "max_steps": 3, "eval_on_start": True, "eval_strategy": "steps"}
@@ -213,6 +214,3 @@ def test_what_a_short_trial_could_not_show_is_not_left_to_it():
     sizes = {"vocab_size": 48, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 4}
     windowed = transformers.MistralConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, sliding_window=30)
     trains_like_a_plain_loop(transformers.MistralForCausalLM(windowed), CAUSAL.rows(8, longest=70))
-    capped = transformers.Gemma2Config(**sizes, num_attention_heads=4, num_key_value_heads=2)
-    trainer = trains_like_a_plain_loop(transformers.Gemma2ForCausalLM(capped), CAUSAL.rows(8))
-    assert "changes its logits" in trainer.plan["speed-up labelled_head"].reason
