@@ -59,7 +59,9 @@ def warn_of_float64(name: str, backend: Backend) -> None:
 
 
 def leaves(data: Batch) -> Iterator[object]:
-    if isinstance(data, Mapping | list | tuple):
+    if isinstance(data, torch.Tensor):  # First, since a test for an abstract class is slow.
+        yield data
+    elif isinstance(data, Mapping | list | tuple):
         for item in data.values() if isinstance(data, Mapping) else data:
             yield from leaves(item)
     else:
@@ -108,6 +110,8 @@ def is_table(batch: Batch, size: int) -> bool:
     """Whether `take_examples` can tell a batch's `size` examples apart, as it cannot if they are packed or paired."""
 
     def runs_along(column: object) -> bool:
+        if isinstance(column, torch.Tensor):
+            return column.shape[:1] in ((), (size,))
         if isinstance(column, Mapping):
             return all(map(runs_along, column.values()))
         if isinstance(column, list | tuple):

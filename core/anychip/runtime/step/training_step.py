@@ -160,7 +160,8 @@ class TrainingStep:
             loss = self.limit.run(lambda: self._accumulate(module, micro_batches, paddings, run_micro_batch), undo)
             enter_phase("reduction and clipping")
             with group.one_graph():
-                norm = self.updater.finish_gradients(weights, max_norm, in_full=bool(self.listener.gradient_reader()))
+                in_full = bool(placed.mesh.new_zero_1 and self.listener.gradient_reader())
+                norm = self.updater.finish_gradients(weights, max_norm, in_full=in_full)
                 group.all_reduce(loss)
         verdict = self.updater.judge(loss, norm)
         enter_phase("optimizer")

@@ -185,6 +185,8 @@ def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
 
 def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
     # A model with a device map has gradients on several devices.
-    for device in {gradient.device for gradient in gradients}:
-        there = [gradient for gradient in gradients if gradient.device == device]
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for gradient in gradients:
+        by_device.setdefault(gradient.device, []).append(gradient)
+    for device, there in by_device.items():
         torch._foreach_mul_(there, factor.to(device) if isinstance(factor, torch.Tensor) else factor)

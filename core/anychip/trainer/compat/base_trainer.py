@@ -54,7 +54,7 @@ class BaseTrainer(transformers.Trainer):
 
 def own_versions(trainer: BaseTrainer, method: str) -> list[object]:
     """The versions of a method that the user or a library has written: in a subclass, or as a patch."""
-    classes = [cls for cls in type(trainer).__mro__ if not cls.__module__.startswith("anychip.")]
+    classes = [c for c in type(trainer).__mro__ if method in vars(c) and not c.__module__.startswith("anychip.")]
     versions = [vars(owner)[method] for owner in (trainer, *classes) if method in vars(owner)]
     return [each for each in versions if getattr(each, "__module__", None) != transformers.Trainer.__module__]
 
