@@ -77,7 +77,7 @@ def test_one_that_works_only_in_fp32_is_not_used(dtype, settings):
 
 
 def test_half_precision_predictions_are_packed():
-    model, examples = CLASSIFY.model("bert").bfloat16(), CLASSIFY.rows(16, longest=40)
+    model, examples = CLASSIFY.model("llama").bfloat16(), CLASSIFY.rows(16, longest=40)
     fast, slow = (build(model, extended(speedups=on)) for on in (True, False))
     torch.testing.assert_close(fast.predict(examples)[0], slow.predict(examples)[0], atol=0.05, rtol=0)
     assert used(fast, "evaluation speed-up ") == {"packing"}
