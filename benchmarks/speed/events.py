@@ -49,7 +49,8 @@ def _on_two_ranks(name, title, load, data, **more):
 
 def _on_stand_in(title, family, accumulation=1):
     load = partial(workloads.padded, family=family, accumulation=accumulation)
-    return Event(title, load, peers=("speedups-on", "speedups-off", "stock"), warm_up=4, counted=4, on_stand_in=True)
+    # The warm-up is long, since an early step with new widths repeats a probe, which reads each gradient.
+    return Event(title, load, peers=("speedups-on", "speedups-off", "stock"), warm_up=8, counted=4, on_stand_in=True)
 
 
 _LOOPS = ("accelerate", "fabric", "bare")

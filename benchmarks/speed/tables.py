@@ -138,7 +138,7 @@ def _waits(results):
         if each.event.on_stand_in
         for peer in each.turns
     ]
-    caption = "**Only counted**, in a step on a stand-in for an accelerator:"
+    caption = "**Only counted**, in a step without a probe, on a stand-in accelerator with no non-blocking copies:"
     return _table(caption, ["Workload", "Trainer", "Reads of the device", "Blocking copies"], rows)
 
 
