@@ -24,6 +24,7 @@ _MODULES = (
     "saving",
     "unusual",
     "speedups",
+    "labelled_head",
     "exactness",
     "verification",
     "extensions",
