@@ -22,6 +22,7 @@ from anychip.layout.model_flops import remember_flops
 from anychip.layout.own_noise import draw_own_noise
 from anychip.layout.reading_shards import reads_shards, shard_and_read
 from anychip.layout.together import failing_together
+from anychip.portable.quantised import keep_packing_of_weights
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ def place(model: nn.Module, backend: Backend, mesh: Mesh, precision: MixedPrecis
         return
     sharding, unsent = mesh.new_model_parallel and mesh.new_model_parallel(), set[str]()
     _initialise_if_empty(model, mesh.world)
+    keep_packing_of_weights(model)
     before = dict(model.named_parameters())
     if mesh.world.size > 1:
         unsent = start_from_equal_weights(model, mesh.world, reads_shards=reads_shards(sharding) and not needed)

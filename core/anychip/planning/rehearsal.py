@@ -63,7 +63,7 @@ class Rehearsal:
         join_absent_ranks(self._target.devices // stages)
         keywords.update(speedups=False, verify=False)
         engine = start_engine(Choices({name: Choice(value, "the plan") for name, value in keywords.items()}))
-        self._refuse_what_stand_ins_hide(engine, stages)
+        self._refuse_what_stand_ins_hide(engine)
         if stages == 1:
             return self._of_depth(engine, self._skeleton, depth_of(self._skeleton), passes, is_a_stage=False)
         found = []
@@ -77,8 +77,8 @@ class Rehearsal:
             found.append(alone.in_a_pipeline(in_flight=stage.in_flight, neighbours=neighbours, passes=count))
         return max(found, key=lambda each: each.peak)
 
-    def _refuse_what_stand_ins_hide(self, engine: Engine, stages: int) -> None:
-        if self.notes and (engine.mesh.shards_models or stages > 1):
+    def _refuse_what_stand_ins_hide(self, engine: Engine) -> None:
+        if self.notes and engine.mesh.splits_weights:
             require_plain_optimizer(object.__new__(self._workload.optimizer[0]))
         packed = [each for each in self._skeleton.modules() if isinstance(each, PackedLinear)]
         if packed and engine.mesh.tensor.size > 1:

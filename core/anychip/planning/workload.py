@@ -48,7 +48,8 @@ class Workload:
         size = fields.setdefault("micro_batch_size", settings.micro_batch_size)
         shared_by = math.prod(fields["keywords"].get(keyword, 1) for keyword in MODEL_AXES.values())
         ranks = max(target.devices // shared_by, 1) if target.devices > 1 else target.capabilities.stock_devices
-        return cls(step_size=settings.effective_batch_size or size * settings.accumulation * ranks, **fields)
+        step_size = settings.effective_batch_size or size * settings.accumulation * ranks
+        return cls(**{**fields, "micro_batch_size": min(size, step_size)}, step_size=step_size)
 
 
 def kept_keywords(choices: Choices, target: Target) -> Settings:

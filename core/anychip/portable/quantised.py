@@ -1,4 +1,4 @@
-"""Shards bitsandbytes' 4-bit layers, and refuses the quantised layers that FSDP2 cannot shard."""
+"""Keeps bitsandbytes' 4-bit layers trainable, shards them, and refuses the quantised layers that FSDP2 cannot shard."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +17,12 @@ def _is_8_bit(layer: nn.Module) -> bool:
     return hasattr(layer._parameters.get("weight"), "SCB")
 
 
+def keep_packing_of_weights(model: nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights in an evaluation on the CPU, for a kernel that has no backward."""
+    for layer in filter(_is_4_bit, model.modules()):
+        vars(layer)["support_avx512bf16_for_cpu"] = False
+
+
 @contextmanager
 def keeping_quantisation(model: nn.Module) -> Iterator[None]:
     """A context in which FSDP2 may replace packed weights by plain shards. Each rank keeps all their scales."""
@@ -25,8 +31,6 @@ def keeping_quantisation(model: nn.Module) -> Iterator[None]:
     layers: list[Any] = [module for module in model.modules() if _is_4_bit(module)]
     for layer in layers:
         layer.quant_state = layer.weight.quant_state  # The layer gives this to a gathered weight.
-        # Else an evaluation on the CPU repacks the gathered weight, and leaves scales that no later gather fits.
-        layer.support_avx512bf16_for_cpu = False
     try:
         yield
     except RuntimeError as error:

@@ -206,7 +206,6 @@ def _read_model(request: ModelRequest, auto_class: Any, config: PretrainedConfig
     model, report = pretrained.load_model(
         auto_class, str(job.model), config=config, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
-    quantising.keep_trainable(model)
     return model, untrained_weights(report)
 
 

@@ -55,13 +55,6 @@ def bitsandbytes_config(
     )
 
 
-def keep_trainable(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking 4-bit weights in an evaluation on the CPU, for a kernel that has no backward."""
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):
-            vars(layer)["support_avx512bf16_for_cpu"] = False
-
-
 def layers_to_pack(empty: PreTrainedModel, bits: int | None) -> list[nn.Module]:
     return list(_quantisable(empty).values()) if bits else []
 

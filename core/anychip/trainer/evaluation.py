@@ -22,6 +22,7 @@ from anychip.checks.padding_check import choose_padding, shapes_agree
 from anychip.checks.weighting import Weighting, unlabelled
 from anychip.checks.weighting_check import find_weighting
 from anychip.runtime.step.active_speedups import ActiveSpeedups
+from anychip.runtime.step.mask_checks import checking_masks_on_the_host
 from anychip.runtime.step.memory_limit import MemoryLimit
 from anychip.runtime.step.signals import StopSignals
 from anychip.trainer.binding import ArgumentBinding
@@ -147,6 +148,7 @@ class EvaluationLoop:
         self._padding = choose_padding(self._objective, batch, source.layout.micro_batch_size, self._plan)
         self._speedups.choose(batch, source.count or math.inf, None, until)
         until.enter_context(self._objective.autocast())
+        until.enter_context(checking_masks_on_the_host())
 
     def _evaluate(self, step: Step, own: MicroBatch) -> Outputs:
         (padding,) = self._padding.shared([own.batch], self._group)

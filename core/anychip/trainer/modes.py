@@ -30,12 +30,13 @@ def with_evaluated_weights(model: nn.Module, optimizer: object) -> Iterator[None
 
 def is_training(model: nn.Module) -> bool:
     """Whether all modules are in training mode. `modules()` would take several times as long, since it names them."""
-    found = {model}
-    level = [model]
-    while level:
-        level = [child for each in level for child in each._modules.values() if not (child is None or child in found)]
-        found.update(level)
-    return all(module.training for module in found)
+    modules: list[nn.Module | None] = [model]
+    for module in modules:  # The list grows by each module's children.
+        if module is not None:
+            if not module.training:
+                return False
+            modules += module._modules.values()
+    return True
 
 
 def sparing_a_change_of_mode(model: nn.Module) -> AbstractContextManager[None]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from anychip.closed_pipes import tolerate_closed_output
 from anychip.contracts import Collectives
-from anychip.runtime.step.closed_output import tolerate_closed_output
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # One request may come twice within this many seconds: to the process group, and passed on by a launcher.

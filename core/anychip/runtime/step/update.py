@@ -174,13 +174,15 @@ def _fill_in_gradients(weights: Sequence[torch.Tensor], group: Collectives) -> l
 
 def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    norms: list[torch.Tensor] = []
     # In half precision the norm would be rounded to a few bits, or overflow.
     if half := [each for each in dense if each.dtype in HALF_PRECISION]:
-        dense = [
-            *(each for each in dense if each.dtype not in HALF_PRECISION),
-            *torch._foreach_norm(half, 2, torch.float32),
-        ]
-    return torch.nn.utils.get_total_norm(dense)
+        norms += torch._foreach_norm(half, 2, torch.float32)
+    if others := [each for each in dense if each.dtype not in HALF_PRECISION]:
+        norms += torch._foreach_norm(others)
+    if len({each.device for each in norms}) > 1:  # Only with a device map, and moving each is slow even where it stays.
+        norms = [each.to(norms[0].device) for each in norms]
+    return torch.as_tensor(torch.linalg.vector_norm(torch.stack(norms))) if norms else torch.tensor(0.0)
 
 
 def _multiply(gradients: list[torch.Tensor], factor: torch.Tensor | float) -> None:
