@@ -77,6 +77,8 @@ def test_a_merge_in_parts_computes_what_the_adapter_did(family, settings, is_tie
 def test_a_merge_replaces_nothing_and_leaves_nothing_half_written(monkeypatch, capsys):
     saved_adapter()
     transformers.AutoModelForCausalLM.from_config(load("lm", num_hidden_layers=1).config).save_pretrained("shallow")
+    shutil.copytree("adapter", "stopped/checkpoint-3")
+    Path("empty").mkdir()
     before = sorted(Path().rglob("*"))
 
     def refusal(*words):
@@ -88,10 +90,32 @@ def test_a_merge_replaces_nothing_and_leaves_nothing_half_written(monkeypatch, c
         raise OSError(errno.ENOSPC, "No space left on device")
 
     assert "a merge replaces nothing" in refusal("adapter", "lm")
-    assert "holds no adapter" in refusal("lm", "merged")
+    assert "holds no adapter. It is an ordinary model already" in refusal("lm", "merged")
+    assert "there is no such folder" in refusal("./nowhere", "merged")
+    assert f"Give a checkpoint, such as {Path('stopped/checkpoint-3')}" in refusal("stopped", "merged")
     assert "has no place for" in refusal("adapter", "merged", "--base-model=shallow")
     monkeypatch.setattr(merging, "_name_parts", fill_the_disk)
     assert "The disk is full" in refusal("adapter", "merged")
+    assert "The disk is full" in refusal("adapter", "empty")
+
+
+def test_a_merge_into_a_mounted_folder_needs_no_room_outside_it(monkeypatch):
+    expected = saved_adapter()
+    Path("volume").mkdir()
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage if path.name == "volume" else usage._replace(free=0))
+    assert main(["merge", "adapter", "volume"]) == 0
+    assert not list(Path("volume").glob("_*"))
+    torch.testing.assert_close(load("volume")(IDS).logits, expected)
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused_before_training(capsys):
+    command = completion_command(*BRIEFLY, "--model=adapter", family="llama")
+    saved_adapter(layer_replication=[[0, 2], [1, 2]])
+    for words, remedy in ((command, "Give --no-merge"), (["merge", "adapter", "out"], "Load it in a script")):
+        assert main(words) == 2
+        assert f"blocks that share their weights. {remedy}" in capsys.readouterr().err
+        assert not Path("out").exists()
 
 
 @pytest.mark.exhaustive

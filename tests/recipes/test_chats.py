@@ -133,6 +133,37 @@ def test_an_instruction_and_its_input_are_one_turn():
     ]
 
 
+def test_an_input_that_becomes_the_system_message_is_not_taken_from_the_cache():
+    def fingerprint(name):
+        write_lines("a.jsonl", [{"instruction": "a", "output": "b", name: "c"}])
+        job = Job(train_file="a.jsonl", eval_fraction=0)
+        return load_data(job, choose_columns(job).columns, Cache.at(None, True)).train.fingerprint
+
+    assert fingerprint("input") != fingerprint("system")
+
+
+@pytest.mark.parametrize(
+    ("row", "name", "value"),
+    [
+        ({"prompt": "a", "completion": "b"}, "tools", TOOLS),
+        ({"instruction": "a", "output": "b", "system": "c"}, "history", [["d", "e"]]),
+        (ROWS[0], "system", "Be kind."),
+    ],
+)
+def test_a_part_of_the_conversation_is_not_left_out_silently(row, name, value, recwarn):
+    write_lines("a.jsonl", [{**row, name: []}])
+    choose_columns(Job(train_file="a.jsonl"))
+    assert not recwarn
+    write_lines("a.jsonl", [{**row, name: value}])
+    with pytest.warns(AnychipWarning, match=f"never sees the column '{name}'"):
+        choose_columns(Job(train_file="a.jsonl"))
+
+
+def test_a_repeated_train_file_is_not_dropped_silently():
+    with pytest.warns(AnychipWarning, match="Only the last --train-file counts"):
+        parse(["--train-file", "a.jsonl", "--train-file", "b.jsonl"], known_settings())
+
+
 def test_a_text_column_is_still_the_default_beside_others():
     write_lines("a.jsonl", [{"text": "a", "instruction": "b", "output": "c"}])
     assert list(choose_columns(Job(train_file="a.jsonl")).columns) == ["text"]

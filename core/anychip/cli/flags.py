@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from anychip.errors import SettingError
+from anychip.errors import SettingError, warn
 from anychip.recipes.settings.config_files import MOST_BYTES, SUFFIXES, setting_name
 from anychip.recipes.settings.precedence import SettingSources
 from anychip.recipes.settings.values import Given, SettingSpec, Unquoted
@@ -41,6 +41,8 @@ def parse(words: list[str], known: Mapping[str, SettingSpec]) -> SettingSources:
         elif name == "from_run":
             sources.from_run = values[0]
         else:
+            if name == "train_file" and name in sources.flags and any(values):
+                warn(f"Only the last {flag} counts. To train on several files, name them all after one {flag}.")
             sources.flags[name] = Given(_value(values, setting), flag, is_flag=True)
     return sources
 

@@ -43,6 +43,10 @@ _AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+_BEYOND_MERGING = {
+    "layer_replication": "repeats blocks that share their weights",
+    "alora_invocation_tokens": "turn it on for only a part of the input",
+}
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
 
@@ -63,6 +67,14 @@ class Merge:
         )
 
 
+def obstacle_to_merging(adapter: SavedAdapter) -> str | None:
+    """Say why no ordinary model computes what the adapter does, if its configuration shows that."""
+    for setting, effect in _BEYOND_MERGING.items():
+        if adapter.config.get(setting):
+            return f"The adapter {adapter.folder} cannot be merged, since its {setting} {effect}."
+    return None
+
+
 def merge_into_new_folder(
     name: str, output: Path, *, base_model: str | None, dtype: str | None, trust_remote_code: bool
 ) -> Merge:
@@ -72,12 +84,19 @@ def merge_into_new_folder(
     # A merged run's folder still has its adapter, which may be wanted in another type or on another base.
     name = str(Path(name, ADAPTER)) if Path(name, ADAPTER).is_dir() else name
     if (adapter := find_adapter(name, base=base_model)) is None:
-        raise SettingError(f"{name} holds no adapter. Give an adapter's folder, or a LoRA run's folder or checkpoint.")
+        already = "It is an ordinary model already. " if Path(name, "config.json").exists() else ""
+        raise SettingError(
+            f"{name} holds no adapter. {already}Give an adapter's folder, or a LoRA run's folder or checkpoint."
+        )
+    if obstacle := obstacle_to_merging(adapter):
+        raise SettingError(f"{obstacle} Load it in a script, with peft.PeftModel.from_pretrained.")
     try:
-        output.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with _staged(output.absolute().parent, output.absolute().name) as staging:
+        # A folder that exists may be a mount point, whose parent is on another disk or is not ours to write in.
+        home = output if output.is_dir() else output.absolute().parent
+        home.mkdir(parents=True, exist_ok=True)
+        with _staged(home, output.absolute().name) as staging:
             merge = _write_merged(adapter, staging, dtype, trust_remote_code)
-            if output.is_dir():  # It may be a mount point, or the working folder.
+            if output.is_dir():
                 _move_files(staging, output)
             else:
                 staging.rename(output)

@@ -187,6 +187,8 @@ class Run:
 
     def _check_final_save(self) -> None:
         job, model = self._job, self._loaded.model
+        if job.merge and self._adapter and (obstacle := merging.obstacle_to_merging(self._adapter)):
+            raise SettingError(f"{obstacle} Give --no-merge.")
         final_save.rehearse(self._loaded)
         if job.merge and self._world.rank == 0:
             needed = final_save.weight_bytes(model, models.weight_type(job.dtype, model.config))

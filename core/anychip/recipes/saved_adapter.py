@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from anychip.checkpoints.files import load
+from anychip.checkpoints.history import history
 from anychip.errors import SettingError
 from anychip.recipes.remedies import loading
 
@@ -85,7 +86,7 @@ def find_adapter(name: str, revision: str | None = None, base: str | None = None
     if base:
         return SavedAdapter(folder, base, None, config, base_settings)
     named = config.get("base_model_name_or_path")
-    if not named or (not Path(named).exists() and (Path(named).is_absolute() or named.startswith("."))):
+    if not named or (not Path(named).exists() and _is_no_hub_name(named)):
         lack = f"was trained on {named}, which is not there" if named else "does not name its base model"
         raise SettingError(f"The adapter {name} {lack}. Give that model's folder or name as --base-model.")
     return SavedAdapter(folder, named, config.get("revision"), config, base_settings)
@@ -93,12 +94,23 @@ def find_adapter(name: str, revision: str | None = None, base: str | None = None
 
 def _adapter_folder(name: str, revision: str | None) -> Path | None:
     if not (path := Path(name)).exists():
+        if _is_no_hub_name(name):
+            raise FileNotFoundError("there is no such folder")
         if find_adapter_config_file(name, revision=revision) is None:
             return None
         return Path(snapshot_download(name, revision=revision, ignore_patterns=["*/*", "*.gguf", "*.pt", "model*"]))
     if any(path.glob("model*.safetensors")) or any(path.glob("pytorch_model*.bin")):
         return None
-    return next((folder for folder in (path, path / ADAPTER) if (folder / _CONFIG).exists()), None)
+    found = next((folder for folder in (path, path / ADAPTER) if (folder / _CONFIG).exists()), None)
+    if found is None and path.is_dir() and not (path / "config.json").exists() and (saved := history(path)):
+        raise SettingError(
+            f"The run in {name} has saved no final model. Give a checkpoint, such as {saved[-1].folder}."
+        )
+    return found
+
+
+def _is_no_hub_name(name: str) -> bool:
+    return Path(name).is_absolute() or name.startswith(".")
 
 
 def _read_base_settings(file: Path) -> BaseSettings | None:

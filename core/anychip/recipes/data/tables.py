@@ -89,11 +89,18 @@ def joined(parts: list[Examples]) -> Examples:
     return Examples(name, table, fingerprint, first.continuous, np.ones(len(table), dtype=bool))
 
 
+def _fingerprinted(row: list[object], optional: list[int]) -> list[object]:
+    """Leave out the optional values only if the row has none, since their places say which is which."""
+    if any(row[place] for place in optional):
+        return row
+    return [value for place, value in enumerate(row) if place not in optional]
+
+
 def _batches(source: RowSource, columns: Mapping[str, Column], mark: str | None, facts: TableFacts) -> Iterator[Batch]:
     fingerprint, empty = xxhash.xxh3_128(), True
-    has_gaps = any(column.is_optional for column in columns.values())
+    optional = [place for place, column in enumerate(columns.values()) if column.is_optional]
     for rows in _in_batches(_checked(source, list(columns.values()), mark, facts)):
-        read = [[value for value in row if value != ""] for row in rows] if has_gaps else rows
+        read = [_fingerprinted(row, optional) for row in rows] if optional else rows
         fingerprint.update(f"{json.dumps(read, separators=(',', ':'))[1:-1]},".encode())
         empty = False
         yield dict(zip(columns, map(list, zip(*rows, strict=True)), strict=True))

@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass
 
-from anychip.errors import SettingError
-from anychip.recipes.data.cells import Column
+from anychip.errors import SettingError, warn
+from anychip.recipes.data.cells import Column, is_blank, simplified
 from anychip.recipes.data.splits import first_row
 from anychip.recipes.settings.job import Job
 
 _OF_CHATS = ("messages", "conversations")
-_USUAL = ("text", *_OF_CHATS, "prompt", "completion", "instruction", "output", "tools")
+_USUAL = ("text", *_OF_CHATS, "prompt", "completion", "instruction", "output")
+#: Columns that hold a part of the conversation, and where that part belongs if the column is not read.
+_CONTEXT = {
+    "tools": "Give the rows as chats in a column `messages`, or give --no-tools.",
+    "system": "Put it in the prompt, or in a chat's first message with the role system.",
+    "history": "Give all the turns as a chat in a column `messages`.",
+}
 _NAME_THEM = (
     "Name yours with --text-column, --messages-column, --prompt-column and --completion-column, or "
     "--instruction-column and --output-column."
@@ -37,13 +43,24 @@ def choose_columns(job: Job) -> ExampleKind:
         raise SettingError("--separator follows a prompt that is plain text. Give such a --prompt-column.")
     if job.has_choice_head and not is_pair:
         raise SettingError("A choice head chooses among plain texts, and the prompts are messages. Drop it.")
+    if "text" not in kind.columns:
+        _warn_of_unread_context(job, kind)
     return kind
+
+
+def _warn_of_unread_context(job: Job, kind: ExampleKind) -> None:
+    names = [column.name for column in kind.columns.values()]
+    settled = {*map(simplified, names), *kind.columns, *(() if job.tools else ["tools"])}
+    row = first_row(job, [*names, *(name for name in _CONTEXT if name not in settled)])
+    for name, remedy in _CONTEXT.items():
+        if name not in settled and not is_blank(row.get(name)) and row[name] not in ([], "[]"):
+            warn(f"The data is read as {kind.description}, so the model never sees the column {name!r}. {remedy}")
 
 
 def _named_kind(job: Job) -> ExampleKind | None:
     if job.prompt_column and job.completion_column:
         names = (job.prompt_column, job.completion_column)
-        return _pairs(job, *names, first_row(job, (*names, "tools")))
+        return _pairs(job, *names, first_row(job, names))
     if job.messages_column:
         return _chats(job, job.messages_column)
     if job.has_instructions:
