@@ -65,6 +65,7 @@ def encoded(train_file, template=CHATML, **settings):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<|turn|>"], special_tokens=True)
     tokenizer.chat_template = template
     job, cache = Job(train_file=train_file, eval_fraction=0, **settings), Cache.at(None, True)
     task = CausalLM(job, None)
@@ -104,6 +105,20 @@ def test_a_call_is_learnt_where_the_template_writes_the_last_turn_in_its_own_way
     thinking = CHATML.replace(role, f"{role} + ('(thinks)' if loop.last and message['role'] == 'assistant' else '')")
     [learnt] = encoded("a.jsonl", thinking)[1]
     assert learnt.lstrip("<") == LEARNT[0].replace("b<", "(thinks)b<").lstrip("<")
+
+
+def test_a_short_answer_is_learnt_with_its_end_where_the_prompt_is_written_otherwise():
+    write_lines("a.jsonl", [{"messages": [says("user", "1"), says("assistant", "a")] * 2}])  # As in "assistant".
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|turn|>{% endfor %}"
+    template = turns + "{{ 'assistant:(thinks)' if add_generation_prompt else '' }}"
+    assert encoded("a.jsonl", template)[1] == ["a<|turn|>a<|turn|>"]
+
+
+def test_a_template_that_drops_the_answers_is_refused():
+    write_lines("a.jsonl", [{"messages": [says("user", "1"), says("assistant", "2")]}])
+    for_parts = WITHOUT_TOOLS.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    with pytest.raises(AnychipError, match="leaves out the answer '2'"):
+        encoded("a.jsonl", for_parts)
 
 
 def test_a_template_that_drops_tools_does_not_do_so_silently():

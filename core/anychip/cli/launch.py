@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +21,9 @@ def split_process_count(words: list[str]) -> tuple[int, list[str]]:
     if {"-h", "--help"} & set(words):
         return 1, words
     known = settings_of(Job)
-    sources = parse(words, known)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The command parses the words again, and warns then.
+        sources = parse(words, known)
     launched = "LOCAL_RANK" in os.environ
     given = last_value("nproc", [sources.flags] if launched or "nproc" in sources.flags else sources.read()[0])
     processes = known["nproc"].convert("nproc", given) if given else 1

@@ -1,6 +1,7 @@
 """Turns chats into a language model's tokens through its template, and marks the assistant's for it to predict."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,11 +56,19 @@ def encode_chats(tokenizer: Tokenizer, chats: list[Chat], limit: int, facts: Tab
         facts["odd_role"] = min(odd)
     texts = [each.text for each in rendered]
     encoded = tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    ending = _ending(tokenizer)
     for ids, places, each in zip(encoded["input_ids"], encoded["offset_mapping"], rendered, strict=True):
         facts["cut"] += len(ids) > limit
-        answers = each.answers()
+        answers = each.answers(ending)
         counted = (any(start < last and first < end for start, end in answers) for first, last in places)
         yield ids[:limit], [token if counts else IGNORED for token, counts in zip(ids[:limit], counted, strict=False)]
+
+
+def _ending(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Match the special token that ends a turn, if one follows. Many templates use another than the end token."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    tokens = sorted(filter(None, {*special, tokenizer.eos_token}), key=len, reverse=True)
+    return re.compile(rf"\s*({'|'.join(map(re.escape, tokens))})" if tokens else "")
 
 
 def _function(tool_or_call: dict[str, Any]) -> dict[str, Any]:
@@ -126,7 +135,7 @@ class _Rendering:
         told = " ".join(message["content"] for message in self._chat.messages if message["role"] == "system")
         return not all(str(_function(tool).get("name")) in told for tool in self._chat.tools)
 
-    def answers(self) -> list[Span]:
+    def answers(self, ending: re.Pattern[str]) -> list[Span]:
         """Find where the assistant speaks, each time up to the end of its turn."""
         spans, reached = [], 0
         for turn, message in enumerate(self._chat.messages):
@@ -134,14 +143,18 @@ class _Rendering:
             found = self.text.find(content, reached)
             span = (found, found + len(content)) if found >= 0 else None
             if message["role"] == "assistant":
-                span = self._answer(turn, span, reached)
+                span = self._answer(turn, span, reached, ending)
                 spans += [span] if turn >= self._chat.prompt_length else []
             reached = span[1] if span else reached
         return spans
 
-    def _answer(self, turn: int, content: Span | None, reached: int) -> Span:
+    def _answer(self, turn: int, content: Span | None, reached: int, ending: re.Pattern[str]) -> Span:
         messages, text = self._chat.messages, self.text
         through = self._text_of(messages[: turn + 1])
+        if content is None and not messages[turn].get("tool_calls") and self._ignores_content(turn, through):
+            raise DataError(
+                f"The chat template leaves out the answer {messages[turn]['content'][:60]!r}. {_OTHER_TEMPLATE}."
+            )
         calls = self._calls(turn, through) if self._chat.tools is not None and "tool_calls" in messages[turn] else ""
         before = self._text_of(messages[:turn], prompting=True) if turn else None
         if before is not None and through.startswith(before) and text.startswith(through):
@@ -150,11 +163,24 @@ class _Rendering:
         if content is None or (start := text.find(calls, reached)) < 0:
             answer = messages[turn]["content"].strip() or calls
             raise DataError(f"The chat template rewrites the answer {answer[:60]!r}. {_OTHER_TEMPLATE}.")
+        content = self._place_of_content(turn) or content
         if calls:
             return min(content[0], start) if content[0] < content[1] else start, start + len(calls)
-        if (end := self._tokenizer.eos_token) and text[content[1] :].lstrip().startswith(end):
-            return content[0], text.index(end, content[1]) + len(end)
-        return content
+        end = ending.match(text, content[1])
+        return content[0], end.end() if end else content[1]
+
+    def _place_of_content(self, turn: int) -> Span | None:
+        """Find a turn's text by changing its start. A search could find a short one in the template's own words."""
+        messages = list(self._chat.messages)
+        if not (content := messages[turn]["content"].strip()):
+            return None
+        messages[turn] = {**messages[turn], "content": ("!" if content[0] == "?" else "?") + content}
+        start = self.text.find(content, len(commonprefix([self.text, self._text_of(messages)])))  # noqa: RUF071
+        return (start, start + len(content)) if start >= 0 else None
+
+    def _ignores_content(self, turn: int, through: str) -> bool:
+        *earlier, message = self._chat.messages[: turn + 1]
+        return through == self._text_of([*earlier, {**message, "content": f"{message['content']}?"}])
 
     def _calls(self, turn: int, through: str) -> str:
         """Return the text from a turn's tool calls to its end, or refuse a template that leaves them out."""
