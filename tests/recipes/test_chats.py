@@ -65,6 +65,7 @@ def encoded(train_file, template=CHATML, **settings):
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
+    tokenizer.add_tokens(["<|turn|>"], special_tokens=True)
     tokenizer.chat_template = template
     job, cache = Job(train_file=train_file, eval_fraction=0, **settings), Cache.at(None, True)
     task = CausalLM(job, None)
@@ -106,6 +107,20 @@ def test_a_call_is_learnt_where_the_template_writes_the_last_turn_in_its_own_way
     assert learnt.lstrip("<") == LEARNT[0].replace("b<", "(thinks)b<").lstrip("<")
 
 
+def test_a_short_answer_is_learnt_with_its_end_where_the_prompt_is_written_otherwise():
+    write_lines("a.jsonl", [{"messages": [says("user", "1"), says("assistant", "a")] * 2}])  # As in "assistant".
+    turns = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|turn|>{% endfor %}"
+    template = turns + "{{ 'assistant:(thinks)' if add_generation_prompt else '' }}"
+    assert encoded("a.jsonl", template)[1] == ["a<|turn|>a<|turn|>"]
+
+
+def test_a_template_that_drops_the_answers_is_refused():
+    write_lines("a.jsonl", [{"messages": [says("user", "1"), says("assistant", "2")]}])
+    for_parts = WITHOUT_TOOLS.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    with pytest.raises(AnychipError, match="leaves out the answer '2'"):
+        encoded("a.jsonl", for_parts)
+
+
 def test_a_template_that_drops_tools_does_not_do_so_silently():
     write_lines("a.jsonl", ROWS)
     with pytest.raises(AnychipError, match="leaves out tool calls.*--chat-template chatml"):
@@ -131,6 +146,37 @@ def test_an_instruction_and_its_input_are_one_turn():
     assert [text.partition("<|im_end|>")[0] for text in texts] == [
         f"<|im_start|>user\n{t}" for t in ("Add.\n\n1 2", "Greet.")
     ]
+
+
+def test_an_input_that_becomes_the_system_message_is_not_taken_from_the_cache():
+    def fingerprint(name):
+        write_lines("a.jsonl", [{"instruction": "a", "output": "b", name: "c"}])
+        job = Job(train_file="a.jsonl", eval_fraction=0)
+        return load_data(job, choose_columns(job).columns, Cache.at(None, True)).train.fingerprint
+
+    assert fingerprint("input") != fingerprint("system")
+
+
+@pytest.mark.parametrize(
+    ("row", "name", "value"),
+    [
+        ({"prompt": "a", "completion": "b"}, "tools", TOOLS),
+        ({"instruction": "a", "output": "b", "system": "c"}, "history", [["d", "e"]]),
+        (ROWS[0], "system", "Be kind."),
+    ],
+)
+def test_a_part_of_the_conversation_is_not_left_out_silently(row, name, value, recwarn):
+    write_lines("a.jsonl", [{**row, name: []}])
+    choose_columns(Job(train_file="a.jsonl"))
+    assert not recwarn
+    write_lines("a.jsonl", [{**row, name: value}])
+    with pytest.warns(AnychipWarning, match=f"never sees the column '{name}'"):
+        choose_columns(Job(train_file="a.jsonl"))
+
+
+def test_a_repeated_train_file_is_not_dropped_silently():
+    with pytest.warns(AnychipWarning, match="Only the last --train-file counts"):
+        parse(["--train-file", "a.jsonl", "--train-file", "b.jsonl"], known_settings())
 
 
 def test_a_text_column_is_still_the_default_beside_others():
