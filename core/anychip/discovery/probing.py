@@ -25,7 +25,7 @@ from anychip.plan import Plan
 
 #: The value in the plan of a backend that has hardware here, and could not be used.
 PASSED_OVER = "passed over"
-_HOW_TO_CHOOSE = "Choose with ANYCHIP_BACKEND or Runtime(backend=...)"
+_HOW_TO_CHOOSE = "Choose with --backend, backend= or ANYCHIP_BACKEND"
 
 
 @dataclass(frozen=True)

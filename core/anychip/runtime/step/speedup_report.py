@@ -19,12 +19,7 @@ def report_speedups(
         refusal = refusals[offer.name]
         plan.record(f"{stage}speed-up {offer.name}", "not used" if refusal else "used", refusal or offer.reason)
     used = [offer.name for offer in offers if not refusals[offer.name]]
-    unused = [offer.name for offer in offers if refusals[offer.name]]
-    if not used and len(reasons := {str(refusals[name]) for name in unused}) == 1:
-        summary = reasons.pop()
-    else:
-        pointer = [f"plan['{stage}speed-up {unused[0]}'] and the like say why not the rest"] if unused else []
-        summary = "; ".join(filter(None, [", ".join(used), *pointer]))
+    summary = ", ".join(used) or str(refusals[offers[0].name])
     plan.record(f"{stage}speedups", f"{len(used)} of {len(offers)}" if used else "none", summary)
     if timing:
         plan.record(f"{stage}speed-ups timed", "kept" if timing.they_win else "dropped", str(timing))
