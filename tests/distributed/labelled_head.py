@@ -1,4 +1,4 @@
-"""The labelled head on sharded models, in chunks, with ranks whose numbers of labels differ."""
+"""The labelled head on sharded and replicated models, in chunks, with ranks whose numbers of labels differ."""
 
 from functools import partial
 from unittest import mock
@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from anychip.portable.speedups import labelled_head, lazy_head
+from anychip.portable.speedups.lazy_logits import LazyLogits
 from distributed import FULL, TENSOR
 from distributed.cases import case
 from support import oracle
@@ -62,3 +63,15 @@ def the_labelled_head_matches_the_oracle(layout, make, task):
 )
 def other_labelled_heads_match_the_oracle(layout, make, task):
     the_labelled_head_matches_the_oracle(layout, make, task)
+
+
+@case(2)
+def the_search_for_unused_weights_computes_no_logits():
+    rows, model, expected = COMPLETE.rows(8), CAPPED(), CAPPED()
+    settings = {"speedups": ["labelled_head"], "effective_batch_size": 4, "ddp_find_unused_parameters": True}
+    trainer = build(model, extended(**settings, per_device_train_batch_size=2), rows)
+    with mock.patch.object(LazyLogits, "computed", autospec=True, side_effect=LazyLogits.computed) as computed:
+        trainer.train()
+    assert (used(trainer), computed.call_count) == ({"labelled_head"}, 0)
+    oracle.train(expected, rows, 4)
+    oracle.assert_same_weights(model, expected)

@@ -310,6 +310,7 @@ def on_one_rank():
     yield "cuda", own_loop, {}
     for family in ("bert", "llama"):
         yield "cuda", an_accumulated_step_reads_the_device_once, {"family": family, "speedups": False}
+    yield "cuda", an_accumulated_step_reads_the_device_once, {"family": "llama", "speedups": True}
     yield UNKNOWN, offloading_changes_only_where_the_state_is, {"weights": "bf16"}
     yield UNKNOWN, offloading_refuses_an_unknown_optimizer, {}
     for async_save in (False, True):

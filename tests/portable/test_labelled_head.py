@@ -12,8 +12,10 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import ModelOutput
 
+import anychip
 from anychip.contracts import Pass, Request
 from anychip.portable.speedups import chunked_loss, labelled_head
+from anychip.portable.speedups.lazy_logits import LazyLogits
 from support.faults import At
 from support.speedups import trains_like_a_plain_loop, used
 from support.tasks import CAUSAL, COMPLETE, MASKED, TRANSLATE, collate
@@ -234,3 +236,25 @@ def test_a_patched_forward_is_given_only_the_labelled_positions_if_no_output_cha
         torch.testing.assert_close(dict(model(**batch)), dict(expected))
     assert logits.counts == [labels_in(batch, COMPLETE) if masks_metric else expected.greatest.numel()]
     assert (speedup.idle() is None) == masks_metric
+
+
+@pytest.mark.parametrize("operation", ["clone", "exp"])  # The first gives lazy logits, and the second real ones.
+def test_logits_that_a_later_step_gives_to_an_autograd_function_are_reported_and_then_computed(operation):
+    were_real = []
+
+    class Passing(torch.autograd.Function):
+        forward = staticmethod(lambda context, logits: getattr(logits, operation)())
+        backward = staticmethod(lambda context, gradient: gradient)
+
+    class Late(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            if not self.state.global_step:
+                return output.loss
+            were_real.append(not isinstance(output.logits, LazyLogits))
+            return output.loss + Passing.apply(output.logits).mean()
+
+    trainer = build(CAUSAL.model("llama"), extended(speedups=["labelled_head"]), CAUSAL.rows(12), Late)
+    with pytest.warns(anychip.AnychipWarning, match="autograd function.*not exact"):
+        trainer.train()
+    assert were_real == [False, True]

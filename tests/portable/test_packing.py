@@ -1,5 +1,6 @@
 """Packing serves any model on the attention interface, with the backend's kernel where there is one."""
 
+import copy
 import itertools
 from dataclasses import replace
 
@@ -170,3 +171,59 @@ def test_a_model_with_flash_attention_makes_one_call_for_each_layer(monkeypatch)
     model.config._attn_implementation_internal = "flash_attention_2"
     assert "packing" in used(trains_like_a_plain_loop(model, examples))
     assert [int(each[-1]) for each in calls[-2:]] == [sum(len(row["labels"]) for row in examples[4:])] * 2
+
+
+def test_a_kernel_that_is_wrong_for_one_kind_of_mask_still_recomputes_the_other(monkeypatch):
+    """The block with a window comes second, so the first has used the kernel by the time that it fails."""
+    offering(monkeypatch, lambda call: by_the_contract(replace(call, window=None)))
+    layers = {"layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True, "sliding_window": 30}
+    model = COMPLETE.model("qwen3", **layers)
+    examples = COMPLETE.rows(4) + COMPLETE.rows(4, longest=70)
+    with pytest.warns(anychip.AnychipWarning, match="kernel for packed attention is not used.*differs"):
+        assert "packing" in used(trains_like_a_plain_loop(model, examples, gradient_checkpointing=True))
+
+
+def test_a_decoders_padding_is_computed_if_it_has_labels():
+    """The first batch, which is probed, has no such padding."""
+
+    def with_the_pad_token_as_a_label(rows):
+        batch = collate(rows)
+        labels = batch["labels"]
+        return {**batch, "labels": labels.clamp(min=0), "decoder_attention_mask": (labels != -100).long()}
+
+    examples = [{**row, "labels": [5, 6, 7]} for row in TRANSLATE.rows(4)] + TRANSLATE.rows(4, seed=1)
+    assert "packing" in used(trains_like_a_plain_loop(TRANSLATE.model("t5"), examples, with_the_pad_token_as_a_label))
+
+
+def test_a_feed_forward_in_chunks_is_not_packed():
+    """Each batch's width is a multiple of the chunk, but its number of real tokens is one only in the probe."""
+    model = CLASSIFY.model("bert", chunk_size_feed_forward=2)
+    lengths = (24, 24, 24, 24, 8, 5, 4, 4)
+    examples = [{"input_ids": list(range(3, 3 + n)), "attention_mask": [1] * n, "labels": 1} for n in lengths]
+    with pytest.warns(anychip.AnychipWarning, match="'packing' is not used.*in chunks"):
+        trains_like_a_plain_loop(model, examples, speedups=["packing"])
+
+
+@pytest.mark.parametrize(("task", "family"), [(COMPLETE, "llama"), (CLASSIFY, "bert"), (TRANSLATE, "t5")])
+def test_a_model_that_is_copied_during_a_pass_is_independent(task, family):
+    model, examples, copies = task.model(family), task.rows(8), []
+    last = collate(examples[4:])
+
+    def copying(model, batch):
+        loss = model(**batch).loss
+        if torch.equal(batch["input_ids"], last["input_ids"]):
+            copies.append(copy.deepcopy(model))
+        return loss
+
+    assert "packing" in used(trains_like_a_plain_loop(model, examples, loss_of=copying))
+    plain, sped_up = (each(**last).logits for each in copies)
+    torch.testing.assert_close(sped_up, plain, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_a_body_that_is_told_to_keep_all_logits_is_packed():
+    model = architectures.tiny_model("CausalLM", "gemma4_text")
+    examples = architectures.examples("CausalLM", model, [12, 7, 9, 11])
+    trainer = build(model, extended(speedups=True), examples, data_collator=architectures.collate)
+    trainer.train()
+    assert "packing" in used(trainer)

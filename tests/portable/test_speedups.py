@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import anychip
+from anychip.contracts import Pass
 from anychip.portable.speedups.bodies import groups
 from anychip_cpu import dropout, products
 from support import oracle
@@ -30,7 +31,7 @@ from support.trainers import ADAMW, build, extended, logged
         (CAUSAL, "llama", {"packing", "labelled_head"}),
         (CLASSIFY, "qwen3", {"packing"}),
         (COMPLETE, "phi3", {"packing", "labelled_head"}),
-        (TRANSLATE, "t5", {PACKING_OR_GROUPS}),
+        (TRANSLATE, "t5", {PACKING_OR_GROUPS, "labelled_head"}),
     ],
 )
 def test_the_gradients_are_the_same_with_less_work(task, family, expected):
@@ -193,3 +194,11 @@ def test_groups_are_the_cheapest_of_all_splits():
         found = groups(lengths, float, overhead)
         assert [index for group in found for index in group] == list(range(7))
         assert sum(overhead + len(group) * lengths[group.start] for group in found) == min(costs)
+
+
+@pytest.mark.parametrize("size", [1, 400])
+def test_blocked_products_with_a_bias_that_is_broadcast(size):
+    left, right, bias = torch.randn(64, 300), torch.randn(300, 400), torch.randn(1).expand(size)
+    with products.BlockedProducts().for_pass(Pass(may_skip_padding=False)):
+        found = torch.addmm(bias, left, right)
+    torch.testing.assert_close(found, torch.addmm(bias, left, right), rtol=1e-4, atol=1e-4)

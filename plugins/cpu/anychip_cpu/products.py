@@ -75,15 +75,17 @@ class _Product(torch.autograd.Function):
 _multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor] = _Product.apply
 
 
-def _suits(left: Tensor, right: Tensor, bias: Tensor | None, probe: bool) -> bool:
+def _suits(left: Tensor, right: Tensor, bias: Tensor | None, probe: bool, outputs: int) -> bool:
     """Whether the operands are plain fp32 tensors on the CPU, and large enough to gain."""
     if (right.numel() if left.is_contiguous() else max(left.numel(), right.numel())) < _SMALLEST_MATRIX:
         return False
     given = (left, right) if bias is None else (left, right, bias)
     if not all(type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype is torch.float32 for t in given):
         return False
-    dense = left.layout is right.layout is torch.strided and left.ndim > 1 and right.ndim == 2
-    if not dense or (bias is not None and bias.ndim != 1) or torch.is_autocast_enabled("cpu"):
+    dense = left.layout is right.layout is torch.strided and left.ndim > 1
+    # oneDNN neither broadcasts a bias nor follows its stride.
+    is_usual_bias = bias is None or (bias.shape == (outputs,) and bias.is_contiguous())
+    if not dense or not is_usual_bias or torch.is_autocast_enabled("cpu"):
         return False
     return left.shape[:-1].numel() >= (1 if probe else _FEWEST_ROWS)
 
@@ -94,7 +96,7 @@ class BlockedProducts(Speedup):
         stock = linear, mm, addmm = functional.linear, torch.mm, torch.addmm
 
         def our_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-            if not _suits(input, weight, bias, how.trial):
+            if weight.ndim != 2 or not _suits(input, weight, bias, how.trial, outputs=len(weight)):
                 return linear(input, weight, bias)
             return _multiply(input.flatten(0, -2), weight.t(), bias).view(*input.shape[:-1], -1)
 
@@ -102,7 +104,8 @@ class BlockedProducts(Speedup):
             if keywords or len(args) != count:
                 return original(*args, **keywords)
             operands = (args[-2], args[-1], args[0] if count == 3 else None)
-            return _multiply(*operands) if _suits(*operands, how.trial) else original(*args)
+            suits = args[-1].ndim == 2 and _suits(*operands, how.trial, outputs=args[-1].shape[1])
+            return _multiply(*operands) if suits else original(*args)
 
         functional.linear, torch.mm, torch.addmm = our_linear, partial(ours, mm, 2), partial(ours, addmm, 3)
         try:

@@ -21,6 +21,7 @@ from anychip.errors import warn
 from anychip.host_copies import host_values
 from anychip.portable.blocks import base_model
 from anychip.portable.speedups.inspection import has_hooks, is_stock, pretrained_models
+from anychip.portable.speedups.pass_wrapper import around_forward
 
 _READ = "_anychip_positions_read"
 #: Set on a body while one speed-up computes it, so that another that is beneath it stands aside.
@@ -139,16 +140,18 @@ class BodySpeedup(Speedup, ABC):
         self._idle = "another speed-up does this work, or the model's body was not called"
         with ExitStack() as stack:
             for body in self.owners:
-                stack.enter_context(replaced(body, forward=partial(self._forward, body, body.forward, how)))
+                stack.enter_context(around_forward(body, partial(self._forward, body, how)))
             yield
 
     def idle(self) -> str | None:
         return self._idle
 
-    def _forward(self, body: PreTrainedModel, forward: Forward, how: Pass, *args: object, **keywords: Any) -> object:
+    def _forward(self, body: PreTrainedModel, how: Pass, forward: Forward, *args: object, **keywords: Any) -> object:
         if vars(body).get(_TAKEN):
             return forward(*args, **keywords)
         given = {name: value for name, value in keywords.items() if value is not None and value is not False}
+        if isinstance(kept := given.get("logits_to_keep"), int) and not kept:  # Zero keeps them all.
+            del given["logits_to_keep"]
         inputs = {**given, self._first_argument[body]: args[0]} if args and args[0] is not None else given
         accepted = (*_ALONG_TOKENS, *(ENCODED if body in self._decoders else ()))
         others = inputs.keys() - {*accepted, *_HARMLESS}

@@ -18,7 +18,8 @@ from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.speedups.bodies import Forward, reading_only
 from anychip.portable.speedups.chunked_loss import IGNORED
 from anychip.portable.speedups.labelled_places import labelled, places_of
-from anychip.portable.speedups.lazy_head import around_forward, hooks_see_logits
+from anychip.portable.speedups.lazy_head import hooks_see_logits
+from anychip.portable.speedups.pass_wrapper import around_forward
 
 logger = logging.getLogger(__name__)
 

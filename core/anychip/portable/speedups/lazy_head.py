@@ -2,9 +2,9 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from transformers import PreTrainedModel
 
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
+from anychip.errors import warn
 from anychip.portable.speedups.bodies import reading_only
 from anychip.portable.speedups.chunked_loss import Head, summed_linear_loss, summed_loss, widened
 from anychip.portable.speedups.inspection import has_hooks
 from anychip.portable.speedups.labelled_places import labelled, places_of
 from anychip.portable.speedups.lazy_logits import LazyLogits, Recipe
+from anychip.portable.speedups.pass_wrapper import around_forward
 from anychip.portable.speedups.tied_weight import sharing_one_gradient
 from anychip.portable.tensor.exchange import eager
 from anychip.portable.tensor.vocabulary import keeping_shards
@@ -25,11 +27,6 @@ from anychip.portable.tensor.vocabulary import keeping_shards
 
 def hooks_see_logits(owner: PreTrainedModel) -> bool:
     return has_hooks(owner) or any(map(has_hooks, owner.get_output_embeddings().modules()))
-
-
-def around_forward(module: nn.Module, around: Callable[..., object]) -> AbstractContextManager[None]:
-    """Call `around(forward, ...)` in place of `forward` for a while. It keeps the signature, which `generate` reads."""
-    return replaced(module, forward=update_wrapper(partial(around, module.forward), module.forward, updated=()))
 
 
 @dataclass(frozen=True)
@@ -53,10 +50,12 @@ class LazyHead(Speedup):
         self._call: _ModelCall | None = None
         self._made: list[weakref.ref[LazyLogits]] = []
         self._used = self._is_read = False
+        self._may_warn = True
 
     @contextmanager
     def for_pass(self, how: Pass) -> Iterator[None]:
-        self._used, self._made = False, []
+        # A probe needs no warning, since it refuses what changes the gradient.
+        self._used, self._made, self._may_warn = False, [], not how.trial
         with around_forward(self._owner, partial(self._forward, how)):
             yield
         # Logits that were kept for later must be those of the weights before the update.
@@ -106,6 +105,15 @@ class LazyHead(Speedup):
 
     def note(self, logits: LazyLogits) -> None:
         self._made.append(weakref.ref(logits))
+
+    def note_lost_gradient(self) -> None:
+        if self._may_warn:
+            warn(
+                "The loss has begun to give the logits to an autograd function of its own, which a speed-up cannot "
+                "follow, so this pass's gradient is not exact. They are computed in full from here on; speedups=False "
+                "does that from the start."
+            )
+        self._is_read, self._may_warn = True, False
 
     def cross_entropy(self, recipe: Recipe, targets: Tensor, *, mean: bool) -> Tensor | None:
         if (call := self._call) is None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
@@ -16,6 +17,7 @@ from anychip.portable.tensor.exchange import eager
 _DESCRIBING = {"shape", "size", "ndim", "dim", "numel", "len", "dtype", "device", "layout", "is_floating_point"}
 _DESCRIBING |= {"requires_grad", "grad_fn", "hash"}
 _FOR_EACH_LOGIT = {"add", "radd", "sub", "mul", "rmul", "div", "truediv", "tanh", "sigmoid", "float", "to"}
+_FOR_EACH_LOGIT |= {"clone"}  # DDP clones a model's outputs when it searches for unused weights.
 _REARRANGING = {"view", "reshape", "flatten", "getitem"}
 
 
@@ -25,6 +27,9 @@ class Reader(Protocol):
 
     def note(self, logits: "LazyLogits") -> None:
         """Called for each new lazy tensor."""
+
+    def note_lost_gradient(self) -> None:
+        """Called if an `autograd.Function` took or returned a lazy tensor, and so is not linked to the real one."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,10 @@ class LazyLogits(Tensor):
     @classmethod
     def of(cls, recipe: Recipe, tokens: int, dtype: torch.dtype, compute: Callable[[], Tensor], reader: Reader) -> Any:
         shape = (*recipe.rows.shape[:-1], tokens)
-        lazy = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape).as_subclass(cls)
+        data = torch.full((), torch.nan, dtype=dtype, device="cpu")
+        if torch.is_grad_enabled():
+            data.requires_grad_().register_hook(partial(_report_gradient, reader))
+        lazy = data.expand(shape).as_subclass(cls)
         blank = recipe.hidden.new_empty((), dtype=dtype).expand(shape)
         vars(lazy).update(_blank=blank, _recipe=recipe, _reader=reader, _compute=compute, _real=None)
         reader.note(lazy)
@@ -62,6 +70,9 @@ class LazyLogits(Tensor):
 
     def computed(self) -> Tensor:
         if self._real is None:
+            with torch._C.DisableTorchFunctionSubclass():
+                if isinstance(self.grad_fn, BackwardCFunction):
+                    self._reader.note_lost_gradient()
             self._real = self._compute()
         return self._real
 
@@ -128,6 +139,11 @@ class LazyLogits(Tensor):
     def _derived(self, recipe: Recipe, dtype: torch.dtype, step: Callable[[Tensor], Tensor]) -> Any:
         compute = torch.set_grad_enabled(torch.is_grad_enabled())(lambda: step(self.computed()))
         return LazyLogits.of(recipe, self._blank.shape[-1], dtype, compute, self._reader)
+
+
+def _report_gradient(reader: Reader, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        reader.note_lost_gradient()
 
 
 def _call(func: Callable[..., Tensor], others: Sequence[Any], keywords: Mapping[str, Any], logits: Tensor) -> Tensor:

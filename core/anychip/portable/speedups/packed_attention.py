@@ -32,13 +32,14 @@ class PackedAttention:
         self, scores_per_group: int, fused_dropout: bool, kernel: Callable[[PackedAttentionCall], Tensor | None] | None
     ) -> None:
         self.scores_per_group, self.fused_dropout, self.kernel = scores_per_group, fused_dropout, kernel
-        self._checked: set[tuple[bool, bool]] = set()
+        #: A verdict never changes, since a block that is recomputed must attend in the same way as before.
+        self._is_exact: dict[tuple[bool, bool], bool] = {}
 
     def by_kernel(self, call: PackedAttentionCall, in_groups: Callable[[], Tensor]) -> Tensor | None:
         """Call the backend's kernel. It may refuse fp32 and so escape the probe, so check each new kind of call."""
         if self.kernel is None:
             return None
-        if (kind := (call.is_causal, call.window is None)) not in self._checked:
+        if (kind := (call.is_causal, call.window is None)) not in self._is_exact:
             try:
                 with torch.no_grad():
                     if (found := self.kernel(call)) is None:
@@ -49,11 +50,11 @@ class PackedAttention:
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                warn(f"The backend's kernel for packed attention is not used ({describe(error)}).")
-                self.kernel = None
-                return None
-            self._checked.add(kind)
-        return self.kernel(call)
+                warn(f"The backend's kernel for packed attention is not used for one kind of mask ({describe(error)}).")
+                self._is_exact[kind] = False
+            else:
+                self._is_exact[kind] = True
+        return self.kernel(call) if self._is_exact[kind] else None
 
 
 @dataclass(kw_only=True, eq=False)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from anychip.portable.speedups.packed_attention import (
 )
 from anychip.portable.speedups.packed_blocks import PackedBlocks
 from anychip.portable.speedups.packed_tokens import PackedTokens
+from anychip.portable.speedups.pass_wrapper import around_forward
 from anychip.portable.wrapping import is_users
 
 #: If more of the tokens are read, selecting them in the last block costs more than it saves.
@@ -60,6 +61,8 @@ class _Stack:
         # The probe's examples are too short to show an effect that begins far into the packed sequence.
         if any("arange" in names_in_forward(layer) for layer in layers):
             return "the model's attention counts positions by itself"
+        if any(vars(each).get("chunk_size_feed_forward") for each in blocks.modules()):
+            return "the model's feed-forward runs in chunks, which must divide the number of tokens"
         if not all(type(each).forward.__module__.startswith("transformers.") for each in (*blocks, *layers)):
             return "the model's layers have code of their own"
         skips = any(getattr(each, "layerdrop", 0) for each in text_model.modules())
@@ -105,18 +108,14 @@ class Packing(BodySpeedup):
                 undo.enter_context(attending_to_packed_masks(name))
             for layer in (layer for stack in self.stacks.values() for layer in stack.layers):
                 if hasattr(type(layer), "compute_bias"):
-                    undo.enter_context(replaced(layer, forward=partial(_with_short_bias, layer, layer.forward)))
+                    undo.enter_context(around_forward(layer, partial(_with_short_bias, layer)))
             for body, owner in self._classifiers.items():
-                undo.enter_context(replaced(owner, forward=self._marking_as_classifying(body, owner.forward)))
+                undo.enter_context(around_forward(owner, partial(self._classify, body)))
             yield
 
-    def _marking_as_classifying(self, body: PreTrainedModel, forward: Callable[..., object]) -> Callable[..., object]:
-        @wraps(forward)
-        def classify(*args: object, **keywords: object) -> object:
-            with replaced(self, _classifying={body}):
-                return forward(*args, **keywords)
-
-        return classify
+    def _classify(self, body: PreTrainedModel, forward: Forward, /, *args: object, **keywords: object) -> object:
+        with replaced(self, _classifying={body}):
+            return forward(*args, **keywords)
 
     def obstacle(self, body: PreTrainedModel) -> str | None:
         return super().obstacle(body) or self.stacks[body].obstacle()
@@ -127,13 +126,15 @@ class Packing(BodySpeedup):
         stack, ids, (encoded, encoder_mask) = self.stacks[body], inputs["input_ids"], map(inputs.get, ENCODED)
         to_device = partial(Tensor.to, device=ids.device, non_blocking=self._non_blocking)
         positions, encoder_tokens = positions_read(body, ids.shape), None
+        no_cache = {"use_cache": False} if stack.has_cache else {}
         if encoded is not None:
-            everywhere = torch.ones(encoded.shape[:2])
+            # The probe does not vary a decoder's padding, so only its labels can tell what is not needed.
+            needed = _lengths_read(positions, ids.shape)
+            if any(wanted > real for wanted, real in zip(needed, lengths, strict=True)):
+                return forward(**inputs, **no_cache)
+            lengths, everywhere = needed, torch.ones(encoded.shape[:2])
             encoder_lengths = right_padded_lengths(everywhere if encoder_mask is None else host_values(encoder_mask))
             encoder_tokens = PackedTokens(encoder_lengths, encoded.shape[1], to_device)
-            if positions is not None:  # A decoder is seldom given a mask, but needs nothing after its last label.
-                ends = (positions * torch.arange(1, ids.shape[1] + 1)).amax(1).clamp(min=1).tolist()
-                lengths = list(map(min, lengths, ends))
         tokens = PackedTokens(lengths, ids.shape[1], to_device)
         read = self._tokens_read(body, tokens, positions)
         blocks = PackedBlocks(
@@ -146,7 +147,7 @@ class Packing(BodySpeedup):
             packed_masks(stack.attention, self._attention, tokens, encoder_tokens, read),
             blocks.applied(stack.blocks, may_skip_blocks=stack.may_skip_blocks),
         ):
-            return forward(**inputs, **({"use_cache": False} if stack.has_cache else {}))
+            return forward(**inputs, **no_cache)
 
     def _tokens_read(self, body: PreTrainedModel, tokens: PackedTokens, positions: Tensor | None) -> Tensor | None:
         """Return the tokens whose output is read, which are all that the last block finishes, or `None` for all."""
@@ -163,6 +164,14 @@ class Packing(BodySpeedup):
             self._narrowed.add(stack.last)
             self._until_end_of_pass.enter_context(stack.last.applied())
         return tokens.to_device(read)
+
+
+def _lengths_read(positions: Tensor | None, shape: torch.Size) -> list[int]:
+    """Return each example's length up to the last position that is read. Without `positions`, all are."""
+    examples, width = shape
+    if positions is None:
+        return [width] * examples
+    return (positions * torch.arange(1, width + 1)).amax(1).clamp(min=1).tolist()
 
 
 def _classifies_by_first(owner: PreTrainedModel) -> bool:
