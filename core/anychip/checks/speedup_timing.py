@@ -76,7 +76,7 @@ class _TimedProbe(Probe):
 
     def _pass(self, batch: Batch) -> None:
         if self.objective.training:
-            self.objective.step_loss(batch).backward()  # type: ignore[no-untyped-call]
+            self.objective.step_loss(batch).backward()
         else:
             self.objective.predictions(batch)
 
