@@ -7,7 +7,6 @@ merged into the original, unquantised weights.
 import argparse
 from pathlib import Path
 
-from anychip.cli.manners import ending_in_order, plain_warnings
 from anychip.recipes.settings.job import DTYPES
 
 
@@ -27,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from anychip.cli.manners import ending_in_order, plain_warnings
     from anychip.recipes.merging import merge_into_new_folder
 
     with plain_warnings(), ending_in_order():
