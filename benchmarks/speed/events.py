@@ -40,7 +40,7 @@ def _trained(title, load, data, steps, turns=5, **more):
 
 
 def _on_two_ranks(name, title, load, data, **more):
-    event = partial(Event, load=load, data=data, peers=("anychip", "speedups-off"), turns=4, ranks=2, **more)
+    event = partial(Event, load=load, data=data, peers=("anychip", "speedups-off"), turns=8, ranks=2, **more)
     return {
         f"{name}-replicated": event(f"{title}, two ranks"),
         f"{name}-sharded": event(f"{title}, two ranks, fully sharded", settings={"fully_shard": True}),
@@ -72,7 +72,7 @@ EVENTS = {
         "Predicting Banking77's test set, batch 32", workloads.evaluation, "banking77", turns=5, steps=18
     ),
     "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=40, steps=25),
-    **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", steps=2),
+    **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", steps=3),
     **_on_two_ranks("completion", _E2E, workloads.completion, "e2e", steps=1, is_default=False),
     "half": Event("bf16 weights, LoRA, SmolLM2-135M on Banking77, batch 16", workloads.half, "banking77", warm_up=1),
     "long": Event("Vocabulary 128k, length 2,048, LoRA, 8 layers of width 512", workloads.long, warm_up=1),

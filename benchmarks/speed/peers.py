@@ -1,6 +1,7 @@
 """Ways to train. Each makes the stock Trainer's default update, and tells its `watch` of each batch and each step."""
 
 import functools
+from unittest import mock
 
 import torch
 import transformers
@@ -53,6 +54,12 @@ def _trainer(workload, watch, *, on_anychip, **settings):
     trainer.predict(workload.rows) if workload.predicts else trainer.train()
 
 
+def _speedups_off(workload, watch, **settings):
+    # Under full sharding, returning freed tensors would slow this peer down and so flatter the speed-ups.
+    with mock.patch("anychip_cpu.allocator.return_freed_tensors"):
+        _trainer(workload, watch, on_anychip=True, speedups=False, **settings)
+
+
 def _padding_free(workload, watch):
     workload.model.set_attn_implementation("flash_attention_2")  # No other keeps the examples apart without a mask.
     _trainer(workload, watch, on_anychip=False, padding_free=True, max_length=None)
@@ -95,7 +102,7 @@ _anychip, _stock = (functools.partial(_trainer, on_anychip=each) for each in (Tr
 PEERS = {
     "anychip": _anychip,
     "speedups-on": functools.partial(_anychip, speedups=True),
-    "speedups-off": functools.partial(_anychip, speedups=False),
+    "speedups-off": _speedups_off,
     "stock": _stock,
     "stock-grouped": functools.partial(
         _stock, **({"train_sampling_strategy": "group_by_length"} if _GROUPING else {"group_by_length": True})

@@ -3,14 +3,16 @@
 import gc
 import weakref
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+import torch.distributed as dist
 
 from anychip import Runtime
-from distributed import FULL, TENSOR
+from anychip.portable import gloo_shards
+from distributed import FULL, RANK, SIZE, TENSOR
 from distributed.cases import case
 from support import oracle
 from support.tasks import CAUSAL, CLASSIFY, collate
@@ -37,6 +39,42 @@ def sent_by(collective):
         yield sent
 
 
+@case(2, 4)
+def direct_exchanges_give_what_gloos_collectives_give():
+    gather, scatter, group = gloo_shards._DirectAllGather(), gloo_shards._DirectReduceScatter(), dist.group.WORLD
+
+    def numbered(count, dtype):
+        buffer = gather.allocate((count,), dtype=dtype, device=torch.device("cpu"))
+        return buffer.copy_(torch.arange(count) * (RANK + 1))
+
+    for length, dtype in product((0, 1, 5), (torch.float32, torch.bfloat16, torch.uint8)):
+        ours = numbered(SIZE * length, dtype)
+        own, theirs = ours.view(SIZE, length)[RANK], torch.empty_like(ours)
+        dist.all_gather(list(theirs.view(SIZE, length)), own.clone())
+        gather(ours, own, group)
+        assert torch.equal(ours, theirs)
+    for length, (op, divisor) in product((0, 1, 5), [(dist.ReduceOp.SUM, 1), (dist.ReduceOp.AVG, SIZE)]):
+        ours, total = numbered(length, torch.float32), numbered(SIZE * length, torch.float32)
+        scatter(ours, total.clone(), group, op)
+        dist.all_reduce(total)
+        assert torch.equal(ours, total.view(SIZE, length)[RANK] / divisor)
+
+
+@case(2)
+def full_sharding_holds_no_full_gradient_before_it_is_computed():
+    runtime, seen = Runtime(**FULL), []
+    model = runtime.prepare(CAUSAL.model("llama"))
+
+    def look_during_backward(block, inputs, output):
+        gathered = model.model.embed_tokens.weight
+        output.register_hook(lambda _: seen.append(gathered.grad))
+
+    model.model.layers[0].mlp.down_proj.register_forward_hook(look_during_backward)
+    runtime.backward(model(**collate(CAUSAL.rows(2))).loss)
+    assert seen == [None]
+    assert model.model.embed_tokens.weight.grad.full_tensor().any()
+
+
 @case(2, bf16=(CAUSAL, "llama", {"bf16": True}), fp16=(CLASSIFY, "bert", {"fp16": True, **RECOMPUTING}))
 @case(2, reentrant=(CAUSAL, "gpt2", {"bf16": True, **REENTRANT}))
 @case(4, with_tensor_parallel=(CAUSAL, "llama", {"bf16": True, **TENSOR}))
@@ -59,10 +97,10 @@ def full_sharding_changes_nothing_under_mixed_precision(task, family, settings):
 def full_sharding_gathers_in_the_runs_precision_and_keeps_no_copies(family):
     runtime = Runtime(precision="bf16", **FULL)
     model, batch, saved = runtime.prepare(CAUSAL.model(family)), collate(CAUSAL.rows(1, longest=3)), []
-    with sent_by(_fsdp_collectives.DefaultAllGather) as exact, torch.no_grad():
+    with sent_by(gloo_shards._DirectAllGather) as exact, torch.no_grad():
         model(**batch)
     keeping = torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each)
-    with sent_by(_fsdp_collectives.DefaultAllGather) as rounded, runtime.autocast(), keeping:
+    with sent_by(gloo_shards._DirectAllGather) as rounded, runtime.autocast(), keeping:
         loss = model(**batch).loss
     shares = [ours.nbytes / theirs.nbytes for ours, theirs in zip(rounded, exact, strict=True)]
     assert shares == pytest.approx([1, 0.5, 0.5], abs=0.05), "the embeddings and the head, then each block"
@@ -124,7 +162,7 @@ def full_sharding_lets_a_pass_in_fp32_come_before_backward():
 
 @case(2)
 def full_sharding_reduces_half_precision_weights_gradients_in_fp32():
-    with sent_by(_fsdp_collectives.DefaultReduceScatter) as sent:
+    with sent_by(gloo_shards._DirectReduceScatter) as sent:
         build(CAUSAL.model("llama").bfloat16(), extended(**FULL), CAUSAL.rows(8)).train()
     assert {each.dtype for each in sent} == {torch.float32}
 

@@ -9,8 +9,10 @@ import peft
 import psutil
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from anychip.checks import probe, speedup_check, speedup_timing
+from anychip.contracts import DeviceMemory
 from anychip.discovery import registry
 from anychip.runtime.step import speedup_obstacles
 from distributed import COMBINED, CONTEXT, FULL, LAYOUTS, PIPELINE, RANK, SEQUENCE, TENSOR, each
@@ -169,14 +171,27 @@ def a_fully_sharded_model_survives_a_plain_pass_that_does_not_fit(in_backward):
     oracle.assert_same_weights(full_weights(model), expected)
 
 
-@case(2)
-def full_sharding_returns_freed_tensors_to_the_system():
-    if platform.libc_ver()[0] != "glibc":
-        return
-    trainer = build(COMPLETE.model("gpt2"), extended(**FULL, speedups=True), COMPLETE.rows(8))
-    trainer.train()
+def returns_freed_tensors():
     # In the heap, those that stay would hold on to the memory between them.
     tensors = [torch.ones(2**18) for _ in range(200)]
     before = psutil.Process().memory_info().rss
     del tensors[::2]
-    assert before - psutil.Process().memory_info().rss > 50 * 2**20
+    return before - psutil.Process().memory_info().rss > 50 * 2**20
+
+
+@case(2, ample=(16,), short=(15,))
+def full_sharding_keeps_freed_tensors_only_during_a_run_with_ample_memory(models):
+    if platform.libc_ver()[0] != "glibc":
+        return
+    model, returned = COMPLETE.model("gpt2"), []
+    room = models * 4 * model.num_parameters()
+
+    class Watching(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            returned.append(returns_freed_tensors())
+
+    trainer = build(model, extended(**FULL, speedups=True), COMPLETE.rows(8), callbacks=[Watching])
+    with mock.patch("anychip_cpu.allocator.host_memory", return_value=DeviceMemory(free_bytes=room, total_bytes=room)):
+        trainer.train()
+    assert trainer.plan["speed-up keep_memory"].value == ("used" if models == 16 else "not used")
+    assert [*returned, returns_freed_tensors()] == [models < 16, True]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch import nn
 from torch.autograd.graph import register_multi_grad_hook
@@ -22,6 +24,7 @@ from anychip.contracts import ShardingContext
 from anychip.errors import SettingError
 from anychip.portable.blocks import own_blocks
 from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices, widen_outside_autocast
+from anychip.portable.gloo_shards import exchange_directly
 from anychip.portable.quantised import keeping_quantisation
 
 
@@ -83,7 +86,7 @@ class FullShard:
                 weight.register_post_accumulate_grad_hook(partial(_note_use, self._used, name))
 
     def _after_forward(self, unit: nn.Module, inputs: object, output: object) -> None:
-        _before_backward(output, self._gathered[unit].start_gradients)
+        _before_backward(output, self._gathered[unit].expect_gradients)
 
     def finish_gradients(self, model: nn.Module) -> None:
         """Refuse a step in which the ranks ran different blocks, and drop the gradients that no rank computed."""
@@ -145,6 +148,8 @@ def _shard(
     fully_shard(
         unit, mesh=mesh, reshard_after_forward=True, mp_policy=precision, offload_policy=offload, ignored_params=empty
     )
+    if mesh.device_type == "cpu" and "gloo" in dist.get_backend(mesh.get_group("data")):
+        exchange_directly(cast(FSDPModule, unit))
     # transformers goes by class names, to shift labels and to write `architectures`.
     type(unit).__name__ = original.__name__
 

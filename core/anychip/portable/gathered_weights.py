@@ -1,10 +1,11 @@
-"""Chooses the type in which FSDP2 gathers each weight. All that uses FSDP2's private names is here.
+"""Chooses the type in which FSDP2 gathers each weight. All that uses FSDP2's private state is here.
 
 `MixedPrecisionPolicy.param_dtype` would not do. It holds for every pass, while a probe needs fp32, and for every
 weight, while autocast leaves norms and embeddings alone and packed weights must never be cast.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from types import MethodType
 from typing import Any, cast
 
@@ -67,6 +68,9 @@ class GatheredWeights:
             each: {} for each in self._weights if each.sharded_param in matrices
         }
         self.dtype: torch.dtype | None = None
+        self._expects_gradients = False
+        if group:
+            vars(group)["post_backward"] = partial(self._reduce_gradients, group.post_backward)
 
     def gather_in(self, dtype: torch.dtype | None) -> None:
         """Gather the matrices in `dtype` from now on, or with `None` in their own type."""
@@ -80,15 +84,23 @@ class GatheredWeights:
             weight.param_dtype = None if dtype == weight.orig_dtype else dtype
             attributes.update(spare.pop(weight.param_dtype, {"all_gather_outputs": []}))
 
-    def start_gradients(self) -> None:
-        """Give each trained weight a full gradient of zeros, in its own type, to which FSDP2 adds the computed one.
+    def expect_gradients(self) -> None:
+        """The backward pass has reached this unit."""
+        self._expects_gradients = True
+
+    def _reduce_gradients(self, post_backward: Callable[..., None], *arguments: object) -> None:
+        """First give each trained weight a gradient in its own type, of zeros if this rank has computed none.
 
         FSDP2 reduces only gradients of one type together, and mixes them up unless all ranks have the same ones.
         """
-        for weight in self._weights:
+        for weight in self._weights if self._expects_gradients else ():
             if weight.sharded_param.requires_grad and weight.unsharded_accumulated_grad is None:
                 gathered = weight.unsharded_param
-                if gathered.dtype != weight.orig_dtype:
-                    weight.unsharded_accumulated_grad = torch.zeros_like(gathered, dtype=weight.orig_dtype)
-                elif gathered.grad is None:  # Autograd adds to this in place, so no second gradient is held.
-                    gathered.grad = torch.zeros_like(gathered)
+                computed, gathered.grad = gathered.grad, None
+                weight.unsharded_accumulated_grad = (
+                    torch.zeros_like(gathered, dtype=weight.orig_dtype)
+                    if computed is None
+                    else computed.to(weight.orig_dtype)
+                )
+        self._expects_gradients = False
+        post_backward(*arguments)

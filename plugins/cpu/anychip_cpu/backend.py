@@ -19,7 +19,7 @@ class CpuBackend(Backend):
         super().__init__(context, torch.device("cpu"), Capabilities(fused_optimizers=True, needs_verification=False))
         self._plan, self._options = context.plan, context.options
         self._local_size = context.processes.local_size
-        self._is_short_of_memory = allocator.is_short_of_memory(context.request, context.processes)
+        self._gathers_blocks = allocator.gathers_blocks(context.request, context.processes)
 
     def activate(self) -> None:
         threads, reason = self._choose_threads()
@@ -27,7 +27,7 @@ class CpuBackend(Backend):
             torch.set_num_threads(threads)
             CpuBackend._threads_set = threads
         self._plan.record("threads", threads, reason)
-        if self._is_short_of_memory and allocator.why_left_alone() is None:
+        if self._gathers_blocks and allocator.why_left_alone() is None:
             allocator.return_freed_tensors()
             self._plan.record("allocator", "returns freed tensors", "full sharding would fragment glibc's heap")
 
