@@ -20,6 +20,8 @@ class Event:
     #: The timed turns, and the steps of each.
     turns: int = 0
     steps: int = 0
+    #: How often the turns are taken by new processes, since one process can be 5% quicker than the next.
+    heats: int = 1
     #: The steps whose work is counted. They follow the timed ones, since counting is slow.
     counted: int = 1
     #: Further peers, which leave after so many timed turns.
@@ -71,7 +73,7 @@ EVENTS = {
     "evaluation": Event(
         "Predicting Banking77's test set, batch 32", workloads.evaluation, "banking77", turns=5, steps=18
     ),
-    "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=40, steps=25),
+    "tiny": Event("A tiny BERT", workloads.tiny, peers=("anychip", "stock", *_LOOPS), turns=12, steps=25, heats=12),
     **_on_two_ranks("classifier", _BANKING, workloads.classifier, "banking77", steps=3),
     **_on_two_ranks("completion", _E2E, workloads.completion, "e2e", steps=1, is_default=False),
     "half": Event("bf16 weights, LoRA, SmolLM2-135M on Banking77, batch 16", workloads.half, "banking77", warm_up=1),

@@ -91,7 +91,9 @@ def take_turns(name, options):
 
 def run(name, options):
     started, event = time.perf_counter(), EVENTS[name]
-    result = Result(event, take_turns(name, options))
+    *earlier, last = (take_turns(name, options) for _ in range(event.heats))
+    timed = {peer: [turn for heat in earlier for turn in Result(event, heat).timed(peer)] for peer in last}
+    result = Result(event, {peer: timed[peer] + turns for peer, turns in last.items()})
     if event.checks_gradient and not options.no_gradient_check:
         with ExitStack() as until:
             pipe = start(competitor.gradient_error, name, options, on_gpu=options.on_gpu, until=until)

@@ -47,6 +47,22 @@ class OwnGenerators(anychip.Trainer):
         return torch.utils.data.DataLoader(ROWS, 4, True, collate_fn=masking, generator=torch.Generator())
 
 
+class AugmentingWrapper:
+    """It holds a collator that draws nothing, under the name that transformers' own wrapper uses."""
+
+    data_collator = staticmethod(transformers.default_data_collator)
+    __call__ = staticmethod(augmenting)
+
+
+STACKED = {"data_collator": transformers.default_data_collator}
+EVEN_ROWS = [{"input_ids": (row["input_ids"] * 4)[:4], "labels": row["labels"]} for row in ROWS]
+
+
+class EvenAugmented(Augmented):
+    def __getitem__(self, index):
+        return {name: values[0] for name, values in augmenting([EVEN_ROWS[index]]).items()}
+
+
 WORKERS = {"dataloader_num_workers": 1, "save_steps": 2, "dataloader_pin_memory": False}
 
 
@@ -63,8 +79,14 @@ WORKERS = {"dataloader_num_workers": 1, "save_steps": 2, "dataloader_pin_memory"
         ({**WORKERS, "dataloader_persistent_workers": True, "eval_strategy": "epoch"}, {"rows": Augmented()}),
         ({**WORKERS, "dataloader_persistent_workers": True, "max_steps": 8}, {"rows": Shuffled()}),
         ({"logging_steps": 3}, {"cls": OwnGenerators}),
+        ({}, {"rows": EVEN_ROWS, **STACKED}),
+        ({}, {"rows": EvenAugmented(), **STACKED}),
+        ({"remove_unused_columns": False}, {"data_collator": AugmentingWrapper()}),
     ],
-    ids=["steps", "epochs", "augmentation", "length grouping", "fp16", "stream", "workers", "kept", "fed", "own"],
+    ids=[
+        *("steps", "epochs", "augmentation", "length grouping", "fp16", "stream", "workers", "kept", "fed", "own"),
+        *("nothing draws", "the data set draws", "a wrapper draws"),
+    ],
 )
 def test_resuming_from_any_step_is_exact(settings, keywords):
     whole = trainer_for(settings, **keywords)

@@ -47,7 +47,7 @@ class DataCursor:
         resumed = self.resumed if self.position.rows else {}
         self.resumed = {}
         self._set_generators(resumed.get("epoch_start"))
-        self._mark("epoch_start")
+        self._marks["epoch_start"] = self._generators()
         self._remaining = self.source.epoch(self.position.epoch, self.position.rows)
         if read_ahead:
             self._set_generators(resumed.get("before_read_ahead"))
@@ -56,7 +56,7 @@ class DataCursor:
         return self._remaining
 
     def read_ahead(self) -> None:
-        self._mark("before_read_ahead")
+        self._marks["before_read_ahead"] = self._generators() if self.source.may_draw else None
         self.upcoming = next(self._remaining, None)
 
     def advance(self, step: Step) -> None:
@@ -66,8 +66,8 @@ class DataCursor:
     def end_epoch(self) -> None:
         self.position = Position(self.position.epoch + 1)
 
-    def _mark(self, name: str) -> None:
-        self._marks[name] = {**rng_state(), "own": self.source.own_state()}
+    def _generators(self) -> RngState:
+        return {**rng_state(), "own": self.source.own_state()}
 
     def _set_generators(self, state: RngState | None) -> None:
         if state:

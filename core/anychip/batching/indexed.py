@@ -9,8 +9,9 @@ import torch
 import xxhash
 from torch.utils.data import BatchSampler, RandomSampler, Subset
 
+from anychip.batching.regrouped import RememberingCollator
 from anychip.batching.step_layout import StepLayout, chunks
-from anychip.batching.steps import Collate, Loader, MicroBatch, Origin, Step, StepSource, is_stored, length, loader_like
+from anychip.batching.steps import Loader, MicroBatch, Origin, Step, StepSource, is_stored, length, loader_like
 from anychip.batching.tensors import Batch, map_tensors, same_values
 from anychip.contracts import Collectives
 from anychip.errors import DataError
@@ -68,12 +69,24 @@ class _RefilledSampler:
 class IndexedSteps(StepSource):
     loader: Loader
 
-    def __init__(self, loader: Loader, layout: StepLayout, group: Collectives, collate: Collate, pin: bool) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        layout: StepLayout,
+        group: Collectives,
+        remembering: RememberingCollator,
+        pin: bool,
+        *,
+        only_pads: bool,
+    ) -> None:
         super().__init__(loader, layout, group)
+        collate = remembering.collate if only_pads else remembering
         # Any other batch sampler chose its batches for a reason, so they are dealt out unchanged.
         self._rebatches = type(loader.batch_sampler) is BatchSampler
         #: Yields indices, or else lists of them.
         self._order: Any = getattr(loader.batch_sampler, "sampler", None) if self._rebatches else loader.batch_sampler
+        # A shuffle is drawn in full when its epoch starts.
+        self.may_draw = not (only_pads and is_stored(loader.dataset) and isinstance(self._order, RandomSampler))
         self._sampler, self._collate = _RefilledSampler(), collate
         self._loading = {"batch_sampler": self._sampler, "collate_fn": collate, "pin_memory": pin}
         # Only a process's first epoch starts persistent workers, so that must draw nothing that others would miss.

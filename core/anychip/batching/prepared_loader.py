@@ -71,6 +71,7 @@ class PreparedLoader(DataLoader[Batch]):
         size_is_per_rank: bool = False,
         split_stream: bool | None = None,
         collate: Collate | None = None,
+        only_pads: bool = False,
         makes_own_batches: bool = False,
     ) -> None:
         self._loader = loader
@@ -80,6 +81,8 @@ class PreparedLoader(DataLoader[Batch]):
         self._current = current
         self._split_stream = split_stream
         self._collate = collate
+        #: The collator is known to give a table of its examples, and to draw no random numbers.
+        self._only_pads = only_pads
         self._sources: dict[StepLayout, StepSource] = {}
         ranks, size = groups.data.size, getattr(loader, "batch_size", None) or 1
         #: One micro-batch for each rank in each step.
@@ -122,7 +125,7 @@ class PreparedLoader(DataLoader[Batch]):
         collate = RememberingCollator(self._collate or loader.collate_fn)
         pin = loader.pin_memory and self._backend.capabilities.pinned_memory
         if not isinstance(loader.dataset, IterableDataset):
-            return IndexedSteps(loader, layout, group, collate, pin)
+            return IndexedSteps(loader, layout, group, collate, pin, only_pads=self._only_pads)
         if group.size == 1 and loader.num_workers and layout.step_size == layout.micro_batch_size:
             # Nothing has to be pooled, so the workers can collate.
             batching = {"batch_size": layout.micro_batch_size, "drop_last": layout.drop_last}

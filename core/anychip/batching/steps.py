@@ -86,6 +86,8 @@ class StepSource(ABC):
         self.loader = loader
         self.layout = layout
         self.group = group
+        #: Whether reading a step may draw random numbers.
+        self.may_draw = True
 
     @cached_property
     def count(self) -> int | None:

@@ -154,7 +154,11 @@ def unlabelled(batch: Batch, names: Sequence[str]) -> bool:
     """Whether every label of a batch is ignored, which would make its mean loss 0 / 0."""
     labels = class_labels(batch, names)
     others = [name for name in names if name not in labels and name in batch] if labels else []
-    return bool(labels) and not others and all(bool(values.eq(IGNORED).all()) for values in labels.values())
+    return bool(labels) and not others and all(map(_all_ignored, labels.values()))
+
+
+def _all_ignored(labels: torch.Tensor) -> bool:
+    return not labels.numel() or labels.max().item() == IGNORED == labels.min().item()
 
 
 def entry_counts(batch: Batch) -> Counter[str]:

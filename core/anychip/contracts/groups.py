@@ -12,10 +12,12 @@ from anychip.errors import SettingError
 if TYPE_CHECKING:
     import torch
 
+_REDUCTIONS = get_args(Reduction)
+
 
 def check_reduction(op: str, tensor: torch.Tensor) -> None:
-    if op not in get_args(Reduction):
-        raise SettingError(f"Unknown reduction {op!r}. Use one of: {', '.join(get_args(Reduction))}.")
+    if op not in _REDUCTIONS:
+        raise SettingError(f"Unknown reduction {op!r}. Use one of: {', '.join(_REDUCTIONS)}.")
     if op == "mean" and not tensor.is_floating_point():
         raise SettingError(f"The mean does not fit in a tensor of {tensor.dtype}. Convert it with .float().")
 
@@ -35,6 +37,9 @@ class SingleProcess(Collectives):
 
     def all_gather_object(self, value: T) -> list[T]:
         return [value]
+
+    def sum_numbers(self, numbers: Sequence[float]) -> list[float]:
+        return list(numbers)
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> torch.Tensor:
         return tensor

@@ -1,7 +1,7 @@
 """Compiles a model for its training passes: as a whole or, where eager code runs between them, block by block."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from torch import nn
@@ -54,9 +54,12 @@ class Compilation:
         self._blocks = {block: placed.backend.compile(_WithoutHooks(block), options) for block in blocks}
         return module
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self) -> AbstractContextManager[None]:
         """The context of a forward pass and of its backward pass, which may recompute blocks."""
+        return self._with_compiled_blocks() if self._blocks else nullcontext()
+
+    @contextmanager
+    def _with_compiled_blocks(self) -> Iterator[None]:
         with ExitStack() as undo:
             for block, compiled in self._blocks.items():
                 # A break in the graph, as at packed attention, leaves all of a traced checkpoint uncompiled.

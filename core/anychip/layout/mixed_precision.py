@@ -52,7 +52,8 @@ class MixedPrecision:
 
     def remember_state(self) -> None:
         """Note the state that a skipped step goes back to."""
-        self._remembered = copy.deepcopy(self.implementation.state_dict())
+        state = self.implementation.state_dict()
+        self._remembered = copy.deepcopy(state) if state else {}
 
     def end_step(self, models: Iterable[nn.Module], *, was_skipped: bool) -> None:
         if not was_skipped:

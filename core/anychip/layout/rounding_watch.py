@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -38,15 +38,15 @@ class RoundingWatch:
     #: Of weights that have master weights, from the optimizer's first step.
     _since_the_start: list[_Counter] | None = None
 
-    @contextmanager
-    def around_update(self) -> Iterator[None]:
+    def around_update(self) -> AbstractContextManager[None]:
         """Measure the first update that is past any warm-up, for the weights that have no master weights."""
         optimizer = self.masters.optimizer
         if self.is_due and self._last_rate is None and not self.world.sum_numbers([len(optimizer.state)])[0]:
             self._since_the_start = self._counters(self.masters.covered())
-        if not (self.is_due and self._rate_has_peaked(optimizer)):
-            yield
-            return
+        return self._measuring(optimizer) if self.is_due and self._rate_has_peaked(optimizer) else nullcontext()
+
+    @contextmanager
+    def _measuring(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
         self.is_due = False
         counters = self._counters([each for each in optimized_weights(optimizer) if self._is_rounded(each)])
         yield

@@ -75,7 +75,7 @@ class DatalessStep:
         model, optimizer, sent_by_pass = self._placed.model, self._optimizer, self._counter.sent
         self._placed.stop_training()  # After a step's last pass, the gradients are in the wrapper's buckets.
         self._begin_phase()
-        self._updater.finish_gradients(self._weights, max_norm=1.0)
+        self._updater.finish_gradients(self._weights, max_norm=None)  # Clipping takes no memory.
         self._end("reduction")
         optimizer.step()
         self._end("update")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from transformers.trainer_utils import RemoveColumnsCollator
 
 from anychip.batching.step_layout import StepLayout, chunks
 from anychip.batching.steps import Collate, Example, is_stored, length
@@ -14,7 +15,7 @@ from anychip.batching.tensors import IGNORED, Batch
 from anychip.errors import DataError
 
 _CLASSIFIERS = tuple(f"For{kind}Classification" for kind in ("Sequence", "Token", "Image", "Audio", "Video"))
-_PASS_LABELS_ON = (
+_PADDING_COLLATORS = (
     transformers.DefaultDataCollator,
     transformers.DataCollatorWithPadding,
     transformers.DataCollatorForTokenClassification,
@@ -117,7 +118,7 @@ class LabelCheck:
 
     def check_set(self, dataset: object, collator: object) -> bool:
         """Checks every example's labels, where that loads and transforms nothing. False if all are ignored."""
-        if not passes_labels_on(collator):
+        if not only_pads(collator):
             return True
         labelled = None
         for column, labels in self._cheap_columns(dataset):
@@ -142,10 +143,10 @@ class LabelCheck:
                 yield from table.items()
 
 
-def passes_labels_on(collator: object) -> bool:
-    """Any other collator may make its own labels."""
-    collator = getattr(collator, "data_collator", collator)  # Inside the wrapper that drops unused columns.
-    return collator is transformers.default_data_collator or type(collator) in _PASS_LABELS_ON
+def only_pads(collator: object) -> bool:
+    """Whether a collator only pads and stacks its examples. Any other may make labels or draw random numbers."""
+    collator = collator.data_collator if type(collator) is RemoveColumnsCollator else collator
+    return collator is transformers.default_data_collator or type(collator) in _PADDING_COLLATORS
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class CheckedCollator:
     labels: LabelCheck
 
     def __call__(self, examples: list[Example]) -> Batch:
-        checks_examples = passes_labels_on(self.collate)
+        checks_examples = only_pads(self.collate)
         if checks_examples:
             self.labels.check_examples(examples if self.labels.classes else examples[:1])
         batch = self.collate(examples)

@@ -3,7 +3,7 @@
 import copy
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -102,7 +102,7 @@ class TrainingLoop:
     def _finish(self) -> TrainOutput:
         trainer, log = self.trainer, self.log
         trainer.store_flos()
-        with self._meter.working():
+        with self._meter.working:
             log.finish()
         self._profiler.finish()
         self.checkpoints.catch_up(waiting=True)
@@ -141,7 +141,7 @@ class TrainingLoop:
             cursor.restore_generators()
         notify(trainer, "on_epoch_begin")
         # One step is read ahead, as in the stock Trainer, whose random draws come in this order.
-        with self._meter.loading(counts=not cursor.position.rows):  # Finding the place to resume is set-up.
+        with nullcontext() if cursor.position.rows else self._meter.loading:  # Finding the place to resume is set-up.
             cursor.open_epoch(read_ahead=True)
         if (note := cursor.source.note()) is not None:
             self.binding.plan.record("training data", *note)
@@ -174,9 +174,9 @@ class TrainingLoop:
         """Read the next step ahead, and return this one as all the ranks of a model have it."""
         self._meter.begin(step)
         enter_phase("data")
-        with self._meter.loading():
+        with self._meter.loading:
             self.cursor.read_ahead()
-        with self._meter.working():
+        with self._meter.working:
             step = self.loader.synchronized(step)
         if not self.step.is_set_up:
             enter_phase("checks")
@@ -188,7 +188,7 @@ class TrainingLoop:
         trainer, cursor = self.trainer, self.cursor
         enter_phase("preparation")
         notify(trainer, "on_step_begin")
-        with self._meter.working():
+        with self._meter.working:
             verdict, state = self.step.run(step, ends_epoch=cursor.upcoming is None), trainer.state
         enter_phase("callbacks")
         self.log.add(step, self.step.learning_rate, self.step.was_split)
@@ -210,7 +210,7 @@ class TrainingLoop:
         if not self._has_results:
             self._only_compile()
         if trainer.control.should_log or trainer.control.should_evaluate or trainer.control.should_save:
-            with self._meter.working():  # Each would wait for the steps that a lazy device is still running.
+            with self._meter.working:  # Each would wait for the steps that a lazy device is still running.
                 self.log.watch.catch_up()
         if trainer.control.should_log and self.log.has_news:
             trainer.store_flos()

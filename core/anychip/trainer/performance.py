@@ -1,8 +1,7 @@
 """Times a run's steps and its waits for data on the host's clock, and turns them into the figures of its logs."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -33,6 +32,19 @@ class _Tally:
     lengths: Counter[int] = field(default_factory=Counter)
 
 
+@dataclass
+class _Stopwatch:
+    """A context that reports the seconds spent in it."""
+
+    report: Callable[[float], None]
+
+    def __enter__(self) -> None:
+        self._started = perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.report(perf_counter() - self._started)
+
+
 class PerformanceMeter:
     def __init__(self, binding: ArgumentBinding, model: nn.Module) -> None:
         engine, self._settings, self._model = binding.engine, binding.settings(), model
@@ -41,6 +53,10 @@ class PerformanceMeter:
         #: From the second step on, since the first also starts the loader's workers and compiles.
         self._warmed_up = _Tally()
         self._upcoming_wait, self._has_warned = 0.0, False
+        #: Times the reading of the upcoming step. The wait is charged to that step, once it is taken.
+        self.loading = _Stopwatch(self._note_wait)
+        #: Counts a block as part of the latest step.
+        self.working = _Stopwatch(self._add_work)
         #: Every data-parallel rank's tokens are counted once, on the first of the ranks that share them.
         self._counts_tokens = not (self._mesh.pipeline.rank or self._mesh.context.rank or self._mesh.tensor.rank)
         self._flops: ModelFlops | None = None
@@ -58,19 +74,10 @@ class PerformanceMeter:
         self._flops, self._peak_flops = flops, peak
         return "logged", f"as a share of {peak / 1e12:.4g} TFLOP/s for each rank in {precision}"
 
-    @contextmanager
-    def loading(self, *, counts: bool = True) -> Iterator[None]:
-        """Time the reading of the upcoming step. The wait is charged to that step, once it is taken."""
-        started = perf_counter()
-        yield
-        self._upcoming_wait = perf_counter() - started if counts else 0.0
+    def _note_wait(self, seconds: float) -> None:
+        self._upcoming_wait = seconds
 
-    @contextmanager
-    def working(self) -> Iterator[None]:
-        """Count the block as part of the latest step."""
-        started = perf_counter()
-        yield
-        seconds = perf_counter() - started
+    def _add_work(self, seconds: float) -> None:
         for tally in self._tallies():
             tally.seconds += seconds
 
@@ -80,12 +87,13 @@ class PerformanceMeter:
         if self._in_run.steps == 1:
             self._warmed_up = _Tally()
         counted = step.micro_batches if self._settings.performance_metrics and self._counts_tokens else ()
-        lengths = Counter(length for each in counted for length in sequence_lengths(each.batch))
+        lengths = [length for each in counted for length in sequence_lengths(each.batch)]
         for tally in self._tallies():
             tally.steps += 1
             tally.seconds += self._upcoming_wait
             tally.waited += self._upcoming_wait
-            tally.lengths.update(lengths)
+            if lengths:
+                tally.lengths.update(lengths)
 
     def _tallies(self) -> tuple[_Tally, ...]:
         return self._since_log, self._in_run, self._warmed_up

@@ -1,7 +1,7 @@
 """Runs the backend's profiler over the steps that `profile_steps` names."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from anychip.errors import SettingError, describe, warn
@@ -23,16 +23,16 @@ class StepProfiler:
         elif wanted:
             binding.plan.record("profile_steps", "none", f"the run is resumed after them, at step {steps_done}")
 
-    @contextmanager
-    def step(self, number: int) -> Iterator[None]:
+    def step(self, number: int) -> AbstractContextManager[None]:
         """Run the block as the step of this number, which counts from 1."""
         if self._steps and number == self._steps[0]:
             with self._sparing_the_run():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 self._trace.enter_context(self._backend.profiling(self._folder))
-        if number not in self._steps:
-            yield
-            return
+        return self._traced(number) if number in self._steps else nullcontext()
+
+    @contextmanager
+    def _traced(self, number: int) -> Iterator[None]:
         with self._backend.span(f"step {number}"), naming_phases(self._backend.span):
             yield
         if number == self._steps[-1]:

@@ -14,7 +14,7 @@ from anychip.batching.tensors import Batch
 from anychip.portable.blocks import base_model
 from anychip.trainer.binding import ArgumentBinding
 from anychip.trainer.compat.base_trainer import BaseTrainer, has_stock_loss
-from anychip.trainer.data_checks import CheckedCollator, LabelCheck
+from anychip.trainer.data_checks import CheckedCollator, LabelCheck, only_pads
 from anychip.trainer.shuffling import with_stock_order
 
 
@@ -85,6 +85,7 @@ class TrainerData:
             size_is_per_rank=True,
             split_stream=False if settings.dispatch_batches else None,
             collate=collate,
+            only_pads=only_pads(getattr(loader, "collate_fn", None)),
             makes_own_batches=is_own,
         )
         self._loaders.add(prepared)

@@ -61,7 +61,8 @@ class Updater:
         if self._loss_scale:
             _multiply(gradients, 1 / self._loss_scale.scale)
             norm = norm / self._loss_scale.scale
-        if max_norm is not None and max_norm > 0:
+        # A norm on the host can be read for nothing, which may save a pass over all the gradients.
+        if max_norm is not None and max_norm > 0 and not (norm.is_cpu and norm.item() + 1e-6 <= max_norm):
             _multiply(gradients, torch.clamp(max_norm / (norm + 1e-6), max=1.0))
         for rounded, gradient in exact.items():
             rounded.copy_(gradient)

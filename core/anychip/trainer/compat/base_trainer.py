@@ -4,6 +4,7 @@ import ast
 import inspect
 import textwrap
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -54,9 +55,13 @@ class BaseTrainer(transformers.Trainer):
 
 def own_versions(trainer: BaseTrainer, method: str) -> list[object]:
     """The versions of a method that the user or a library has written: in a subclass, or as a patch."""
-    classes = [c for c in type(trainer).__mro__ if method in vars(c) and not c.__module__.startswith("anychip.")]
-    versions = [vars(owner)[method] for owner in (trainer, *classes) if method in vars(owner)]
+    versions = [vars(owner)[method] for owner in (trainer, *_foreign_classes(type(trainer))) if method in vars(owner)]
     return [each for each in versions if getattr(each, "__module__", None) != transformers.Trainer.__module__]
+
+
+@lru_cache(maxsize=8)
+def _foreign_classes(trainer_class: type) -> list[type]:
+    return [each for each in trainer_class.__mro__[:-1] if not each.__module__.startswith("anychip.")]
 
 
 def overrides(trainer: BaseTrainer, method: str) -> bool:
