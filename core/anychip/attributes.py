@@ -10,7 +10,7 @@ def replaced(target: object, **values: Any) -> AbstractContextManager[None]:
 
 
 class _Replacement:
-    """Every pass enters several of these, and a generator would cost three times as much."""
+    """Every pass enters several of these, and a class costs less than a generator."""
 
     def __init__(self, attributes: dict[str, Any], values: dict[str, Any]) -> None:
         self._attributes, self._values = attributes, values

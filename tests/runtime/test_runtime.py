@@ -36,6 +36,16 @@ def test_a_hand_written_loop_is_the_plain_loop():
     oracle.assert_same_weights(model, expected, 0)
 
 
+@pytest.mark.parametrize("share_of_the_norm", [0.999, 1, 1.001])
+def test_clipping_at_the_limit_is_torchs(share_of_the_norm):
+    runtime, rows, expected = Runtime(), CLASSIFY.rows(4), CLASSIFY.model("bert")
+    (norm,) = run(runtime, *prepared(runtime), rows)
+    model, optimizer = prepared(runtime)
+    run(runtime, model, optimizer, rows, max_grad_norm=share_of_the_norm * float(norm))
+    oracle.train(expected, rows, 4, shuffle=False, max_norm=share_of_the_norm * float(norm))
+    oracle.assert_same_weights(model, expected, 0)
+
+
 def test_the_example_loop_learns():
     example = runpy.run_path(str(ROOT / "examples/hand_written_loop.py"))
     assert example["loss"] < 0.01

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from anychip import AnychipError
+from anychip.checks.weighting import unlabelled
 from support import oracle
 from support.tasks import CAUSAL, CLASSIFY, Stream
 from support.trainers import Events, build, logged, plain
@@ -114,6 +115,11 @@ def test_a_single_step_without_labels_is_only_skipped(accumulation):
     oracle.assert_same_weights(trainer.model, expected)
     assert logged(trainer) == pytest.approx(losses)
     assert (output.training_loss, output.metrics["skipped_steps"]) == (pytest.approx(sum(losses) / 2), 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.uint16, torch.bool])
+def test_unsigned_labels_are_never_taken_for_ignored_ones(dtype):
+    assert not unlabelled({"labels": torch.full((2,), -100).to(dtype)}, ["labels"])
 
 
 def test_a_step_that_is_not_finite_changes_nothing_and_many_stop_the_run():

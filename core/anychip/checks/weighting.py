@@ -158,7 +158,7 @@ def unlabelled(batch: Batch, names: Sequence[str]) -> bool:
 
 
 def _all_ignored(labels: torch.Tensor) -> bool:
-    return not labels.numel() or labels.max().item() == IGNORED == labels.min().item()
+    return not labels.numel() or (labels.is_signed() and labels.max().item() == IGNORED == labels.min().item())
 
 
 def entry_counts(batch: Batch) -> Counter[str]:

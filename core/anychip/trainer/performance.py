@@ -33,7 +33,7 @@ class _Tally:
 
 
 @dataclass
-class _Stopwatch:
+class _Timer:
     """A context that reports the seconds spent in it."""
 
     report: Callable[[float], None]
@@ -54,9 +54,9 @@ class PerformanceMeter:
         self._warmed_up = _Tally()
         self._upcoming_wait, self._has_warned = 0.0, False
         #: Times the reading of the upcoming step. The wait is charged to that step, once it is taken.
-        self.loading = _Stopwatch(self._note_wait)
+        self.loading = _Timer(self._note_wait)
         #: Counts a block as part of the latest step.
-        self.working = _Stopwatch(self._add_work)
+        self.working = _Timer(self._add_work)
         #: Every data-parallel rank's tokens are counted once, on the first of the ranks that share them.
         self._counts_tokens = not (self._mesh.pipeline.rank or self._mesh.context.rank or self._mesh.tensor.rank)
         self._flops: ModelFlops | None = None

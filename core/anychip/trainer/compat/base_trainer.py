@@ -55,7 +55,8 @@ class BaseTrainer(transformers.Trainer):
 
 def own_versions(trainer: BaseTrainer, method: str) -> list[object]:
     """The versions of a method that the user or a library has written: in a subclass, or as a patch."""
-    versions = [vars(owner)[method] for owner in (trainer, *_foreign_classes(type(trainer))) if method in vars(owner)]
+    trainer_class: type = type(trainer)
+    versions = [vars(owner)[method] for owner in (trainer, *_foreign_classes(trainer_class)) if method in vars(owner)]
     return [each for each in versions if getattr(each, "__module__", None) != transformers.Trainer.__module__]
 
 
