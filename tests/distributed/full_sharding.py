@@ -1,16 +1,19 @@
 """Full sharding under mixed precision and `torch_compile`."""
 
+import copy
 import gc
 import weakref
 from contextlib import contextmanager
 from itertools import product
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
-from anychip import Runtime
+from anychip import AnychipError, Runtime
 from anychip.portable import gloo_shards
 from distributed import FULL, RANK, SIZE, TENSOR
 from distributed.cases import case
@@ -158,6 +161,35 @@ def full_sharding_lets_a_pass_in_fp32_come_before_backward():
     sum(losses).backward()
     for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
         assert torch.equal(ours.grad.full_tensor(), theirs.grad)
+
+
+@case(2)
+def full_sharding_lets_one_loss_have_passes_in_two_precisions():
+    runtime, batch = Runtime(precision="bf16", **FULL), collate(CAUSAL.rows(2))
+    torch.manual_seed(0)
+    expected = peft.get_peft_model(CAUSAL.model("llama"), peft.LoraConfig(init_lora_weights=False))
+    model = runtime.prepare(copy.deepcopy(expected))
+    for each in (model, expected):
+        with runtime.autocast():
+            rounded = each(**batch).loss
+        (rounded + each(**batch).loss).backward()
+    for ours, theirs in zip(model.parameters(), expected.parameters(), strict=True):
+        if theirs.requires_grad:
+            torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, rtol=1e-5, atol=1e-8)
+
+
+@case(2, first=(0,), last=(-1,))
+def full_sharding_refuses_a_block_that_one_rank_drops(dropped):
+    config = transformers.OPTConfig(
+        vocab_size=48, hidden_size=16, ffn_dim=24, num_hidden_layers=2, num_attention_heads=4, layerdrop=0.5
+    )
+    model, batch = Runtime(**FULL).prepare(transformers.OPTForCausalLM(config).train()), collate(CAUSAL.rows(2))
+    draws = [1.0, 1.0]
+    with mock.patch("torch.rand", side_effect=draws):
+        model(**batch).loss.backward()
+    draws[dropped] = float(RANK)
+    with mock.patch("torch.rand", side_effect=draws), pytest.raises(AnychipError, match="ran different blocks"):
+        model(**batch)
 
 
 @case(2)

@@ -58,8 +58,17 @@ class FullShard:
         for block in self.blocks:
             block.register_forward_pre_hook(self._follow_autocast, prepend=True)
         model.register_forward_hook(self._keep_types_for_backward, prepend=True)
+        if any(getattr(module, "layerdrop", 0) for module in model.modules()):
+            for number, block in enumerate(self.blocks):
+                block.register_forward_pre_hook(partial(self._require_same_place, number), prepend=True)
+            model.register_forward_hook(partial(self._require_same_place, len(self.blocks)), prepend=True)
         if hasattr(model, "generate"):
             register_fsdp_forward_method(model, "generate")
+
+    def _require_same_place(self, number: int, module: nn.Module, *_: object) -> None:
+        """Ranks that have dropped different blocks would abort or hang before the step could be refused."""
+        if module.training and len(set(self._group.all_gather_object(number))) > 1:
+            raise _different_blocks()
 
     def _follow_autocast(self, block: nn.Module, inputs: object) -> None:
         is_on = torch.amp.is_autocast_available(self._device_type) and torch.is_autocast_enabled(self._device_type)
@@ -71,7 +80,7 @@ class FullShard:
 
         def restore() -> None:
             for weights, dtype in dtypes.items():
-                weights.gather_in(dtype)
+                weights.resume_backward_in(dtype)
 
         _before_backward(output, restore)
 
@@ -98,13 +107,17 @@ class FullShard:
         self._calls.clear()
         self._used.clear()
         if greatest != -negated_least:
-            raise SettingError(
-                "The ranks ran different blocks of the model, as layer drop or a head for each task does, and "
-                "fully_shard needs them to run the same. No weight has changed in this step. Use zero_1=True."
-            )
+            raise _different_blocks()
         for weight, is_used in zip(weights.values(), used, strict=True):
             if not is_used:
                 weight.grad = None
+
+
+def _different_blocks() -> SettingError:
+    return SettingError(
+        "The ranks ran different blocks of the model, as layer drop or a head for each task does, and "
+        "fully_shard needs them to run the same. No weight has changed in this step. Use zero_1=True."
+    )
 
 
 def _note_use(used: set[str], name: str, weight: torch.Tensor) -> None:

@@ -61,7 +61,7 @@ class GatheredWeights:
 
     def __init__(self, unit: nn.Module, matrices: Collection[torch.Tensor]) -> None:
         self._unit = cast(FSDPModule, unit)
-        group = self._unit._get_fsdp_state()._fsdp_param_group
+        self._group = group = self._unit._get_fsdp_state()._fsdp_param_group
         self._weights: list[Any] = group.fsdp_params if group else []
         #: For each matrix, the buffers of the types that are not in use. A pending backward pass may need them.
         self._spare: dict[Any, dict[torch.dtype | None, dict[str, object]]] = {
@@ -83,6 +83,13 @@ class GatheredWeights:
             spare[weight.param_dtype] = {name: attributes.pop(name) for name in _BUFFERS if name in attributes}
             weight.param_dtype = None if dtype == weight.orig_dtype else dtype
             attributes.update(spare.pop(weight.param_dtype, {"all_gather_outputs": []}))
+
+    def resume_backward_in(self, dtype: torch.dtype | None) -> None:
+        """The backward pass has reached a forward pass that gathered in `dtype`."""
+        # FSDP2 leaves a unit open whose inputs need no gradient, and would not gather it again.
+        if dtype != self.dtype and self._group and self._group._training_state.name == "PRE_BACKWARD":
+            self._group.post_backward()
+        self.gather_in(dtype)
 
     def expect_gradients(self) -> None:
         """The backward pass has reached this unit."""

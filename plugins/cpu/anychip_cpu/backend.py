@@ -29,7 +29,8 @@ class CpuBackend(Backend):
         self._plan.record("threads", threads, reason)
         if self._gathers_blocks and allocator.why_left_alone() is None:
             allocator.return_freed_tensors()
-            self._plan.record("allocator", "returns freed tensors", "full sharding would fragment glibc's heap")
+            reason = "except while keep_memory is used, since full sharding would fragment glibc's heap"
+            self._plan.record("allocator", "returns freed tensors", reason)
 
     def memory(self) -> DeviceMemory:
         return portable.host_memory(self._local_size)
