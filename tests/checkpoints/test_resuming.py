@@ -1,6 +1,7 @@
 import random
 import shutil
 
+import datasets
 import numpy as np
 import peft
 import pytest
@@ -58,9 +59,21 @@ STACKED = {"data_collator": transformers.default_data_collator}
 EVEN_ROWS = [{"input_ids": (row["input_ids"] * 4)[:4], "labels": row["labels"]} for row in ROWS]
 
 
-class EvenAugmented(Augmented):
-    def __getitem__(self, index):
-        return {name: values[0] for name, values in augmenting([EVEN_ROWS[index]]).items()}
+class AugmentedTable(datasets.Dataset):
+    def __getitems__(self, indices):
+        return [{name: values[0] for name, values in augmenting([EVEN_ROWS[index]]).items()} for index in indices]
+
+
+class TransformsLate(transformers.TrainerCallback):
+    """It gives the data set a transform for the length of each epoch."""
+
+    def on_epoch_begin(self, *_, train_dataloader, **__):
+        train_dataloader.dataset.set_transform(
+            lambda columns: {**columns, "labels": [random.randrange(3) for _ in columns["labels"]]}
+        )
+
+    def on_epoch_end(self, *_, train_dataloader, **__):
+        train_dataloader.dataset.reset_format()
 
 
 WORKERS = {"dataloader_num_workers": 1, "save_steps": 2, "dataloader_pin_memory": False}
@@ -80,12 +93,13 @@ WORKERS = {"dataloader_num_workers": 1, "save_steps": 2, "dataloader_pin_memory"
         ({**WORKERS, "dataloader_persistent_workers": True, "max_steps": 8}, {"rows": Shuffled()}),
         ({"logging_steps": 3}, {"cls": OwnGenerators}),
         ({}, {"rows": EVEN_ROWS, **STACKED}),
-        ({}, {"rows": EvenAugmented(), **STACKED}),
+        ({}, {"rows": AugmentedTable.from_list(EVEN_ROWS), **STACKED}),
+        ({}, {"rows": datasets.Dataset.from_list(EVEN_ROWS), "callbacks": [TransformsLate], **STACKED}),
         ({"remove_unused_columns": False}, {"data_collator": AugmentingWrapper()}),
     ],
     ids=[
         *("steps", "epochs", "augmentation", "length grouping", "fp16", "stream", "workers", "kept", "fed", "own"),
-        *("nothing draws", "the data set draws", "a wrapper draws"),
+        *("nothing draws", "a subclass draws", "a late transform draws", "a wrapper draws"),
     ],
 )
 def test_resuming_from_any_step_is_exact(settings, keywords):

@@ -56,7 +56,7 @@ class DataCursor:
         return self._remaining
 
     def read_ahead(self) -> None:
-        self._marks["before_read_ahead"] = self._generators() if self.source.may_draw else None
+        self._marks["before_read_ahead"] = self._generators() if self.source.may_draw() else None
         self.upcoming = next(self._remaining, None)
 
     def advance(self, step: Step) -> None:

@@ -85,14 +85,18 @@ class IndexedSteps(StepSource):
         self._rebatches = type(loader.batch_sampler) is BatchSampler
         #: Yields indices, or else lists of them.
         self._order: Any = getattr(loader.batch_sampler, "sampler", None) if self._rebatches else loader.batch_sampler
-        # A shuffle is drawn in full when its epoch starts.
-        self.may_draw = not (only_pads and is_stored(loader.dataset) and isinstance(self._order, RandomSampler))
-        self._sampler, self._collate = _RefilledSampler(), collate
+        self._sampler, self._collate, self._only_pads = _RefilledSampler(), collate, only_pads
         self._loading = {"batch_sampler": self._sampler, "collate_fn": collate, "pin_memory": pin}
         # Only a process's first epoch starts persistent workers, so that must draw nothing that others would miss.
         if loader.persistent_workers:
             self._loading["generator"] = torch.Generator().manual_seed(torch.initial_seed())
         self.stop_workers()
+
+    def may_draw(self) -> bool:
+        dataset = self.loader.dataset
+        # A subclass may augment, and a transform may be set at any time. A shuffle is drawn when its epoch starts.
+        is_plain = type(dataset).__module__ in ("builtins", "datasets.arrow_dataset") and is_stored(dataset)
+        return not (is_plain and self._only_pads and isinstance(self._order, RandomSampler))
 
     def stop_workers(self) -> None:
         self._reader = loader_like(self.loader, **self._loading)

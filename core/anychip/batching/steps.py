@@ -86,8 +86,6 @@ class StepSource(ABC):
         self.loader = loader
         self.layout = layout
         self.group = group
-        #: Whether reading a step may draw random numbers.
-        self.may_draw = True
 
     @cached_property
     def count(self) -> int | None:
@@ -107,6 +105,10 @@ class StepSource(ABC):
 
     def stop_workers(self) -> None:  # noqa: B027
         """End any persistent workers. The next epoch would start others."""
+
+    def may_draw(self) -> bool:
+        """Whether reading the next step may draw random numbers."""
+        return True
 
     def own_state(self) -> RngState:
         """The state that the coming examples depend on, beside the global generators."""
