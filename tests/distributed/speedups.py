@@ -1,5 +1,6 @@
 """Speed-ups in several processes, whose batches differ in length."""
 
+import ctypes
 import platform
 from contextlib import contextmanager
 from itertools import count
@@ -171,7 +172,16 @@ def a_fully_sharded_model_survives_a_plain_pass_that_does_not_fit(in_backward):
     oracle.assert_same_weights(full_weights(model), expected)
 
 
+class HeapTotals(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
 def returns_freed_tensors():
+    # However it is set, glibc first fills the gaps that earlier cases have left in the heap.
+    heap_totals = ctypes.CFUNCTYPE(HeapTotals)(("mallinfo2", ctypes.CDLL(None)))
+    _in_the_gaps = [torch.empty(2**18) for _ in range(heap_totals().free_bytes // 2**20)]
     # In the heap, those that stay would hold on to the memory between them.
     tensors = [torch.ones(2**18) for _ in range(200)]
     before = psutil.Process().memory_info().rss
