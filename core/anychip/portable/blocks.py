@@ -14,6 +14,11 @@ def base_model(model: nn.Module) -> nn.Module:
     return getattr(model, "get_base_model", lambda: model)()
 
 
+def has_layer_drop(model: nn.Module) -> bool:
+    """Whether the model skips blocks at random in training."""
+    return any(getattr(module, "layerdrop", 0) for module in model.modules())
+
+
 def untied_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The blocks by their paths. One with a tied weight counts as part of the rest, which keeps the weight tied."""
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from anychip.contracts import ShardingContext
 from anychip.errors import SettingError
-from anychip.portable.blocks import own_blocks
+from anychip.portable.blocks import has_layer_drop, own_blocks
 from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices, widen_outside_autocast
 from anychip.portable.gloo_shards import exchange_directly
 from anychip.portable.quantised import keeping_quantisation
@@ -58,7 +58,7 @@ class FullShard:
         for block in self.blocks:
             block.register_forward_pre_hook(self._follow_autocast, prepend=True)
         model.register_forward_hook(self._keep_types_for_backward, prepend=True)
-        if any(getattr(module, "layerdrop", 0) for module in model.modules()):
+        if has_layer_drop(model):
             for number, block in enumerate(self.blocks):
                 block.register_forward_pre_hook(partial(self._require_same_place, number), prepend=True)
             model.register_forward_hook(partial(self._require_same_place, len(self.blocks)), prepend=True)

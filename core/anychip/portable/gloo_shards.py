@@ -25,7 +25,7 @@ def exchange_directly(unit: FSDPModule) -> None:
 
 class _HostBuffers(Comm):
     def allocate(self, size: Sequence[int | torch.SymInt], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        # NumPy asks for huge pages. And torch's aligned allocation does not fit the gap that one of its size has left.
+        # Unlike torch's aligned buffers, NumPy's reuse the memory of a freed one of equal size, and ask for huge pages.
         memory = torch.from_numpy(numpy.empty(math.prod(map(int, size)) * dtype.itemsize, numpy.uint8))
         return torch.empty(0, dtype=dtype, device=device).set_(memory.untyped_storage()).view(size)
 

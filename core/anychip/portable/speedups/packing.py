@@ -17,6 +17,7 @@ from anychip.attributes import replaced
 from anychip.contracts import PackedAttentionCall, Pass, Speedup, SpeedupContext
 from anychip.host_copies import host_values
 from anychip.portable.attention_interface import attention_layers, names_in_forward
+from anychip.portable.blocks import has_layer_drop
 from anychip.portable.speedups.bodies import ENCODED, BodySpeedup, Forward, positions_read, right_padded_lengths
 from anychip.portable.speedups.inspection import has_hooks, is_stock
 from anychip.portable.speedups.last_block import NarrowedBlock
@@ -65,7 +66,7 @@ class _Stack:
             return "the model's feed-forward runs in chunks, which must divide the number of tokens"
         if not all(type(each).forward.__module__.startswith("transformers.") for each in (*blocks, *layers)):
             return "the model's layers have code of their own"
-        skips = any(getattr(each, "layerdrop", 0) for each in text_model.modules())
+        skips = has_layer_drop(text_model)
         last = NarrowedBlock(blocks[-1]) if len(layers) == len(blocks) > 1 and not skips else None
         has_cache = "use_cache" in inspect.signature(body.forward).parameters
         return cls(blocks, layers, list(blocks.modules()), has_cache, skips, last)
