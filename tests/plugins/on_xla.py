@@ -38,6 +38,11 @@ def count(name):
     return (metrics.metric_data(name) or [0])[0]
 
 
+def graphs_run():
+    xla_model.wait_device_ops()  # Graphs run in the background, and each is counted only when it ends.
+    return count("ExecuteTime")
+
+
 def bytes_read():
     return (metrics.metric_data("InboundData") or [0, 0])[1]
 
@@ -50,7 +55,7 @@ def stays_on_the_cpu_unasked():
     trainer.train()
     oracle.train(expected, rows, 4)
     oracle.assert_same_weights(trainer.model, expected)
-    assert (anychip.active_backend().name, args.device.type, count("ExecuteTime")) == ("cpu", "cpu", 0)
+    assert (anychip.active_backend().name, args.device.type, graphs_run()) == ("cpu", "cpu", 0)
 
 
 def classification():
@@ -83,14 +88,14 @@ def only_saving_reads_the_model():
 
 def measuring_and_profiling_add_no_graph_and_no_read():
     def run(**measuring):
-        watch = journey.Watch(lambda: (count("ExecuteTime"), count("TransferFromDeviceTime")))
+        watch = journey.Watch(lambda: (graphs_run(), count("TransferFromDeviceTime")))
         args = extended(backend="xla", logging_steps=2, **measuring)
         trainer = build(CLASSIFY.model("bert", **SMALL, vocab_size=4096), args, CLASSIFY.rows(12), callbacks=[watch])
         trainer.train()
         return trainer, np.diff(watch.values, axis=0).tolist()
 
     (_, usual), (trainer, measured) = run(), run(performance_metrics=True, profile_steps="2-3")
-    assert (measured, len(logged(trainer, "tokens_per_second"))) == (usual, 1)
+    assert (measured, len(logged(trainer, "tokens_per_second"))) == (usual, 1), (measured, usual)
     (trace,) = Path("out/profile/steps-2-3").rglob("*.xplane.pb")
     assert all(name in trace.read_bytes() for name in (b"step 3", b"reduction and clipping"))
 
