@@ -204,6 +204,22 @@ def test_a_tied_weight_gets_its_gradient_without_a_copy(monkeypatch):
     assert kept == made[-1:] != []
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="there, both halves call one embedding layer")
+def test_embeddings_that_are_tied_only_to_each_other_get_one_full_gradient():
+    class Gradients(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func.overloadpacket is torch.ops.aten.embedding_dense_backward:
+                sizes.append(len(result))
+            return result
+
+    model, batch, sizes = TRANSLATE.model("t5", vocab_size=TOKENS), collate(TRANSLATE.rows(4)), []
+    model.lm_head.weight = torch.nn.Parameter(torch.randn(TOKENS, 16))
+    with Gradients():
+        compare(model, batch)
+    assert sizes.count(TOKENS) == 2  # The plain pass's, of the encoder and of the decoder.
+
+
 def test_the_hooks_of_autocast_do_not_bring_the_logits_back():
     trainer, logits = build(llama(), extended(speedups=True, bf16=True), COMPLETE.rows(8)), Logits()
     trainer.add_callback(At("on_step_begin", 1, logits.__enter__))

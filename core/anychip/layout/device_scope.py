@@ -12,6 +12,7 @@ from torch.nn import functional
 from anychip.attributes import replaced
 from anychip.contracts import AttentionCall, AttentionKernel
 from anychip.layout.forward_scope import ContextFactory
+from anychip.portable.autocast import autocast_dtype
 
 #: The scopes that are entered, outermost first. What they change is process-wide, so this list is too.
 _entered: list[tuple[ContextFactory, ExitStack]] = []
@@ -71,9 +72,7 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
-    device_type = query.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        dtype = torch.get_autocast_dtype(device_type)
+    if dtype := autocast_dtype(query.device.type):
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
         attn_mask = attn_mask.to(dtype) if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
     call = AttentionCall(

@@ -13,3 +13,9 @@ class Autocast(Precision):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device_type, dtype=self._dtype)
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """The type in which autocast now multiplies on this kind of device, or `None` if it is off."""
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from anychip.contracts import ShardingContext
 from anychip.errors import SettingError
+from anychip.portable.autocast import autocast_dtype
 from anychip.portable.blocks import has_layer_drop, own_blocks
 from anychip.portable.gathered_weights import GatheredWeights, autocast_matrices, widen_outside_autocast
 from anychip.portable.gloo_shards import exchange_directly
@@ -71,8 +72,7 @@ class FullShard:
             raise _different_blocks()
 
     def _follow_autocast(self, block: nn.Module, inputs: object) -> None:
-        is_on = torch.amp.is_autocast_available(self._device_type) and torch.is_autocast_enabled(self._device_type)
-        self._gathered[block].gather_in(torch.get_autocast_dtype(self._device_type) if is_on else None)
+        self._gathered[block].gather_in(autocast_dtype(self._device_type))
 
     def _keep_types_for_backward(self, model: nn.Module, inputs: object, output: object) -> None:
         """A pass in another precision may come between this one and its backward pass."""

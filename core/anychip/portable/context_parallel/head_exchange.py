@@ -12,6 +12,7 @@ from transformers import AttentionInterface, PretrainedConfig
 
 from anychip.errors import SettingError
 from anychip.portable.attention_interface import own_attention
+from anychip.portable.autocast import autocast_dtype
 from anychip.portable.context_parallel.positions import Positions, pad_to
 
 _IMPLEMENTATION = "anychip_context_parallel"
@@ -147,9 +148,7 @@ class ShardedPass(DecoderPass):
         """Convert a boolean mask once. torch would do so in each block, and keep every copy for backward."""
         if getattr(mask, "dtype", None) != torch.bool:
             return mask
-        kind = query.device.type
-        is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if is_cast else query.dtype
+        dtype = autocast_dtype(query.device.type) or query.dtype
         # transformers expands a mask that is the same for all examples.
         distinct = mask[:1] if mask.stride(0) == 0 else mask
         zero = query.new_zeros((), dtype=dtype)

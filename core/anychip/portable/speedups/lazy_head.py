@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.errors import warn
+from anychip.portable.autocast import autocast_dtype
 from anychip.portable.speedups.bodies import reading_only
 from anychip.portable.speedups.chunked_loss import Head, summed_linear_loss, summed_loss, widened
 from anychip.portable.speedups.inspection import has_hooks
@@ -81,15 +82,13 @@ class LazyHead(Speedup):
             stack.enter_context(around_forward(self._head, self._lazy_logits))
             if self._loss_only:
                 stack.enter_context(reading_only(self._decoder, predicting))
-            if type(self._head) is nn.Linear:
-                stack.enter_context(sharing_one_gradient(self._head, self._embeddings))
+            stack.enter_context(sharing_one_gradient(self._head, self._embeddings))
             return forward(*args, **keywords)
 
     @eager
     def _lazy_logits(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Any:
-        kind = hidden.device.type
-        is_mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if is_mixed else hidden.dtype
+        mixed = autocast_dtype(hidden.device.type)
+        dtype = mixed or hidden.dtype
         is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
         linear = (self._head.weight, self._head.bias) if is_linear else None
         head = Head(forward, dtype, linear, keeping_shards=partial(keeping_shards, self._head))
@@ -98,7 +97,7 @@ class LazyHead(Speedup):
         @torch.set_grad_enabled(torch.is_grad_enabled())
         def compute() -> Tensor:
             self._is_read = True
-            with torch.autocast(kind, dtype) if is_mixed else nullcontext():
+            with torch.autocast(hidden.device.type, mixed) if mixed else nullcontext():
                 return forward(hidden)
 
         return LazyLogits.of(Recipe(head, hidden.flatten(0, -2), rows), self._head.out_features, dtype, compute, self)

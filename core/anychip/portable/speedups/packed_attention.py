@@ -16,6 +16,7 @@ from anychip.attributes import replaced
 from anychip.contracts import PackedAttentionCall
 from anychip.errors import describe, warn
 from anychip.portable.attention_interface import own_attention
+from anychip.portable.autocast import autocast_dtype
 from anychip.portable.speedups.attention_groups import AttentionGroups, unfused_attention
 from anychip.portable.speedups.packed_tokens import PackedTokens
 
@@ -119,7 +120,8 @@ class PackedMask:
         is_chunked = self.window is not None and keywords.get("sliding_window") is None
         if self.attention.kernel is None or name != "sdpa" or has_extras or is_chunked:
             return in_groups()
-        query, key, value = (each[0].transpose(0, 1).to(_attention_type(states[2])) for each in states)
+        dtype = autocast_dtype(states[2].device.type) or states[2].dtype
+        query, key, value = (each[0].transpose(0, 1).to(dtype) for each in states)
         call = PackedAttentionCall(
             query=query,
             key=key,
@@ -158,12 +160,6 @@ def masks_among(*arguments: object) -> list[PackedMask]:
     """Find the packed masks among a layer's arguments, one of which may be a dictionary with a mask of each kind."""
     inner = (each for value in arguments for each in (value.values() if isinstance(value, dict) else [value]))
     return [each for each in inner if isinstance(each, PackedMask)]
-
-
-def _attention_type(value: Tensor) -> torch.dtype:
-    kind = value.device.type
-    is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else value.dtype
 
 
 def _additive(seen: Tensor | None, is_causal: bool, query: Tensor) -> Tensor | None:

@@ -1,7 +1,8 @@
-"""Spares a weight that the head and the embeddings share a second full gradient."""
+"""Spares a weight that embeddings share, with the head or with one another, a second full gradient."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -32,15 +33,17 @@ _aliases: Callable[[Tensor], tuple[Tensor, Tensor]] = _TiedWeight.apply
 
 
 @contextmanager
-def sharing_one_gradient(head: nn.Linear, embeddings: Sequence[nn.Embedding]) -> Iterator[None]:
-    """The context of a forward pass in which those `embeddings` that are tied to the head get sparse gradients."""
-    weight = head.weight
-    tied = [each for each in embeddings if each.weight is weight]
+def sharing_one_gradient(head: nn.Module, embeddings: Sequence[nn.Embedding]) -> Iterator[None]:
+    """The context of a forward pass in which `embeddings` get sparse gradients if tied to the head or to each other."""
+    users: dict[Tensor, list[nn.Module]] = {}
+    for layer in [*embeddings, head] if type(head) is nn.Linear else embeddings:
+        users.setdefault(cast(Tensor, layer.weight), []).append(layer)
     with ExitStack() as stack:
-        # A device would be read to size a sparse gradient, and half precision would lose a frequent token's terms.
-        if tied and weight.requires_grad and weight.is_cpu and weight.dtype is torch.float32:
-            for_head, for_embeddings = _aliases(weight)
-            stack.enter_context(replaced(head, weight=for_head))
-            for each in tied:
-                stack.enter_context(replaced(each, weight=for_embeddings, sparse=True))
+        for weight, layers in users.items():
+            # A device would be read to size a sparse gradient, and half precision would lose a frequent token's terms.
+            if len(layers) > 1 and weight.requires_grad and weight.is_cpu and weight.dtype is torch.float32:
+                for_head, for_embeddings = _aliases(weight)
+                for layer in layers:
+                    tied = {"weight": for_head} if layer is head else {"weight": for_embeddings, "sparse": True}
+                    stack.enter_context(replaced(layer, **tied))
         yield

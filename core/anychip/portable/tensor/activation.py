@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from anychip.errors import SettingError
+from anychip.portable.autocast import autocast_dtype
 from anychip.portable.tensor.exchange import Exchange, eager
 
 #: The dimensions that are sharded: the positions of hidden states, and the vocabulary of logits.
@@ -65,9 +66,9 @@ class ShardedActivation:
         if self._full is not None:
             return self._exchange.for_shards(self._full)
         if self._for_layers is None:
-            shard, kind = self._differentiable(), self._shard.device.type
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                shard = shard.to(torch.get_autocast_dtype(kind))  # Else each layer would keep its own rounded copy.
+            shard = self._differentiable()
+            if dtype := autocast_dtype(shard.device.type):
+                shard = shard.to(dtype)  # Else each layer would keep its own rounded copy.
             self._for_layers = self._exchange.gather_for_shards(shard, self._dim, self._length)
         return self._for_layers
 
