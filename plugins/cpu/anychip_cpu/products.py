@@ -27,6 +27,8 @@ def _in_blocks(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tenso
     # oneDNN is faster still, but only if it need not rearrange either side.
     if left.is_contiguous() and right.t().is_contiguous() and left.shape[1] < right.shape[1]:
         return _by_onednn(left, right, bias)
+    if right.shape[1] < 2 * _COLUMNS:
+        return torch.matmul(left, right) if bias is None else torch.matmul(left, right).add_(bias)
     result = left.new_empty(len(left), right.shape[1])
     for block, columns in zip(result.split(_COLUMNS, 1), right.split(_COLUMNS, 1), strict=True):
         torch.matmul(left, columns, out=block)
@@ -90,6 +92,13 @@ def _suits(left: Tensor, right: Tensor, bias: Tensor | None, probe: bool, output
     return left.shape[:-1].numel() >= (1 if probe else _FEWEST_ROWS)
 
 
+def _can_receive(out: Tensor | None, left: Tensor, right: Tensor) -> bool:
+    """Whether copying a product to `out` is all that torch would do. It might resize it, or raise an error."""
+    if out is None:
+        return True
+    return not torch.is_grad_enabled() and out.dtype is left.dtype and out.shape == (len(left), right.shape[1])
+
+
 class BlockedProducts(Speedup):
     @contextmanager
     def for_pass(self, how: Pass) -> Iterator[None]:
@@ -100,12 +109,14 @@ class BlockedProducts(Speedup):
                 return linear(input, weight, bias)
             return _multiply(input.flatten(0, -2), weight.t(), bias).view(*input.shape[:-1], -1)
 
-        def ours(original: Callable[..., Tensor], count: int, *args: Tensor, **keywords: object) -> Tensor:
-            if keywords or len(args) != count:
+        def ours(original: Callable[..., Tensor], count: int, *args: Tensor, **keywords: Any) -> Tensor:
+            if keywords.keys() - {"out"} or len(args) != count:
                 return original(*args, **keywords)
             operands = (args[-2], args[-1], args[0] if count == 3 else None)
             suits = args[-1].ndim == 2 and _suits(*operands, how.trial, outputs=args[-1].shape[1])
-            return _multiply(*operands) if suits else original(*args)
+            if not suits or not _can_receive(out := keywords.get("out"), args[-2], args[-1]):
+                return original(*args, **keywords)
+            return _multiply(*operands) if out is None else out.copy_(_multiply(*operands))
 
         functional.linear, torch.mm, torch.addmm = our_linear, partial(ours, mm, 2), partial(ours, addmm, 3)
         try:
