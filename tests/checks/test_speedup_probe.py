@@ -49,7 +49,7 @@ def flat(model):
 def test_half_precision_weights_train_as_without_them(dtype, wrap, settings):
     model = wrap(COMPLETE.model("llama", num_hidden_layers=3).to(dtype))
     expected, start, weights = copy.deepcopy(model), flat(model), list(model.parameters())
-    assert used(trained(model, **settings)) == BOTH
+    assert used(trained(model, **settings)) == BOTH | ({"lean_lora"} if wrap is with_lora else set())
     trained(expected, False, **settings)
     assert (flat(model) - flat(expected)).norm() < 0.1 * (flat(expected) - start).norm()
     assert all(now is before for now, before in zip(model.parameters(), weights, strict=True))

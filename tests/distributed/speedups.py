@@ -3,6 +3,7 @@
 import ctypes
 import platform
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from unittest import mock
 
@@ -38,10 +39,11 @@ def forgetting_plugins():
         registry._registry.cache_clear()
 
 
-def llama_with_lora(dtype=torch.float32):
+def llama_with_lora(dtype=torch.float32, layers=None):
     model = COMPLETE.model("llama", num_hidden_layers=3).to(dtype)
     torch.manual_seed(0)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False))
+    lora = peft.LoraConfig(r=2, target_modules=layers, task_type="CAUSAL_LM", init_lora_weights=False)
+    return peft.get_peft_model(model, lora)
 
 
 def trained_like_the_oracle(make_model, layout, rows=ROWS, **settings):
@@ -69,9 +71,10 @@ def speedups_match_the_oracle_in_combined_layouts(layout):
 
 @case(2, exhaustive=True, **each(LAYOUTS))
 def speedups_probed_on_a_slice_with_lora_and_checkpointing(layout):
+    make_model = partial(llama_with_lora, layers="all-linear")
     with mock.patch.object(probe, "_LARGE_MODEL", 0):
-        trainer = trained_like_the_oracle(llama_with_lora, layout, gradient_checkpointing=True)
-    assert used(trainer) >= {"packing", "labelled_head"}
+        trainer = trained_like_the_oracle(make_model, layout, gradient_checkpointing=True)
+    assert used(trainer) >= {"packing", "labelled_head", "lean_lora"}
 
 
 @case(2, exhaustive=True, full=(FULL, {"packing", "labelled_head"}), tensor=(TENSOR, set()))
@@ -96,7 +99,7 @@ def speedups_for_sharded_half_precision_weights_are_probed_in_fp32(layout):
     model, expected = llama_with_lora(torch.bfloat16), llama_with_lora(torch.bfloat16)
     trainer = build(model, extended(**layout, speedups=True, effective_batch_size=8), ROWS[:16])
     trainer.train()
-    assert used(trainer) == {"packing", "labelled_head"}
+    assert used(trainer) == {"packing", "labelled_head", "lean_lora"}
     assert "it changed the result on a few examples" in trainer.plan["speed-up wrong"].reason
     assert trainer.plan["speed-up released"].reason == "it does not suit a sharded model"
     assert logged(trainer) == pytest.approx(oracle.train(expected, ROWS[:16], 8), rel=5e-3)

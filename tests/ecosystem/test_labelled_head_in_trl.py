@@ -33,7 +33,7 @@ def test_the_same_weights_and_metrics(make, settings, metrics):
     AcceleratorState._reset_state(reset_partial_state=True)
     ours = make(adapt, speedups=True, **shared)
     ours.train()
-    assert "labelled_head" in used(ours)
+    assert used(ours) >= ({"labelled_head", "lean_lora"} if settings is LORA else {"labelled_head"})
     oracle.assert_same_weights(ours.model, theirs.model)
     for name in ("loss", *metrics):
         assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-4, abs=1e-5) != [], name

@@ -45,10 +45,10 @@ def test_lora_on_quantised_weights_gets_those_that_are_exact(base):
     COMPLETE.model("llama", **sizes).save_pretrained("base")
     trainer = build(model(), extended(speedups=True, gradient_checkpointing=True), ROWS)
     trainer.train()
-    assert used(trainer) == {"packing", "labelled_head"}
+    assert used(trainer) == {"packing", "labelled_head", "lean_lora"}
     assert "it changed the result on a few examples" in trainer.plan["speed-up wrong"].reason
     expected = model()
     assert logged(trainer) == pytest.approx(oracle.train(expected, ROWS, 4), rel=5e-3)
-    trainer = build(trainer.model, extended(speedups=["packing", "labelled_head"]))
+    trainer = build(trainer.model, extended(speedups=["packing", "labelled_head", "lean_lora"]))
     assert trainer.evaluate(ROWS)["eval_loss"] == pytest.approx(oracle.evaluate(expected, ROWS), rel=5e-3)
-    assert used(trainer, "evaluation speed-up ") == {"packing", "labelled_head"}
+    assert used(trainer, "evaluation speed-up ") == {"packing", "labelled_head", "lean_lora"}

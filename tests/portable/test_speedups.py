@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import peft
 import pytest
@@ -69,7 +70,8 @@ def test_lora_activation_checkpointing_accumulation_and_running_out_of_memory():
     model = fits(peft.get_peft_model(COMPLETE.model("llama"), lora), lambda ids: len(ids) != 6)
     settings = {"gradient_checkpointing": True, "auto_find_batch_size": True, "per_device_train_batch_size": 6}
     trainer = trains_like_a_plain_loop(model, COMPLETE.rows(16), **settings)
-    assert (used(trainer), trainer.plan["rows per training pass"].value) == ({"packing", "labelled_head"}, 3)
+    assert used(trainer) == {"packing", "labelled_head", "lean_lora"}
+    assert trainer.plan["rows per training pass"].value == 3
 
 
 @needs_transformers_5
@@ -202,3 +204,20 @@ def test_blocked_products_with_a_bias_that_is_broadcast(size):
     with products.BlockedProducts().for_pass(Pass(may_skip_padding=False)):
         found = torch.addmm(bias, left, right)
     torch.testing.assert_close(found, torch.addmm(bias, left, right), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_avx512", [False, True])
+@pytest.mark.parametrize("columns", [5, 30])
+def test_blocked_products_into_a_buffer(has_avx512, columns, monkeypatch):
+    """TRL's loss writes each chunk of logits into a slice of one buffer."""
+    for name, value in {"_HAS_AVX512": has_avx512, "_SMALLEST_MATRIX": 1, "_COLUMNS": 7}.items():
+        monkeypatch.setattr(products, name, value)
+    monkeypatch.setattr(products, "_multiply", multiply := mock.Mock(wraps=products._multiply))
+    left, right, buffer = torch.randn(40, 8), torch.randn(columns, 8).t(), torch.zeros(50, 32)
+    with products.BlockedProducts().for_pass(Pass(may_skip_padding=False)), torch.no_grad():
+        part = buffer[:40, :columns]
+        assert torch.mm(left, right, out=part) is part
+        resized = torch.mm(left, right, out=torch.empty(0))
+    assert multiply.call_count == 1
+    torch.testing.assert_close(resized, left @ right)
+    torch.testing.assert_close(buffer, functional.pad(resized, (0, 32 - columns, 0, 10)))

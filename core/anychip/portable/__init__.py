@@ -176,14 +176,21 @@ def speedup_offers(
     where it returns `None`, the model's own attention runs on padded groups of examples.
     """
 
-    def offer(name: str, priority: int, reason: str, *settings: object, suits_sharding: bool = True) -> SpeedupOffer:
+    def offer(
+        name: str,
+        priority: int,
+        reason: str,
+        *settings: object,
+        suits_sharding: bool = True,
+        suits_compiling: bool = True,
+    ) -> SpeedupOffer:
         return SpeedupOffer(
             name=name,
             priority=priority,
             reason=reason,
             default=default,
             suits_sharding=suits_sharding,
-            suits_compiling=True,
+            suits_compiling=suits_compiling,
             create=lambda context: import_module(f"anychip.portable.speedups.{name}").create(context, *settings),
         )
 
@@ -199,6 +206,7 @@ def speedup_offers(
         ),
         offer("labelled_head", 0, "the head and the loss run only where there is a label", logits_at_once),
         offer("fused_gelu", 0, "the activation is one operation"),
+        offer("lean_lora", 0, "adapters make fewer full-size tensors and recompute less", suits_compiling=False),
     ]
 
 
