@@ -2,12 +2,14 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 
 import peft
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from anychip.contracts import Pass
@@ -35,9 +37,9 @@ def applied(model):
     return LeanLora(layers).for_pass(Pass(may_skip_padding=False))
 
 
-def one_layer(inputs=8, outputs=12, bias=False, dtype=torch.float32, **settings):
+def one_layer(bias=False, dtype=torch.float32, **settings):
     torch.manual_seed(0)
-    model = with_lora(nn.Sequential(nn.Linear(inputs, outputs, bias, dtype=dtype)), target_modules=["0"], **settings)
+    model = with_lora(nn.Sequential(nn.Linear(8, 12, bias, dtype=dtype)), target_modules=["0"], **settings)
     for weight in model.parameters():
         nn.init.normal_(weight)
     return model.base_model.model[0]
@@ -57,8 +59,7 @@ def assert_as_in_peft(layer, x, tolerance=1e-5, **keywords):
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=100 * tolerance)
 
 
-@pytest.mark.parametrize("shape", [(1, 5), (3, 5), (5,), (1, 0)])
-@pytest.mark.parametrize("outputs", [4, 12])
+@pytest.mark.parametrize("shape", [(3, 5), (5,), (1, 0)])
 @pytest.mark.parametrize(
     "settings",
     [
@@ -72,8 +73,8 @@ def assert_as_in_peft(layer, x, tolerance=1e-5, **keywords):
     ],
     ids=lambda settings: next(iter(settings), "plain"),
 )
-def test_a_layer_of_any_kind_on_inputs_of_any_shape(shape, outputs, settings):
-    layer, dtype = one_layer(8, outputs, **settings), settings.get("dtype", torch.float32)
+def test_a_layer_of_any_kind_on_inputs_of_any_shape(shape, settings):
+    layer, dtype = one_layer(**settings), settings.get("dtype", torch.float32)
     assert_as_in_peft(layer, torch.randn(*shape, 8, dtype=dtype), 1e-5 if dtype is torch.float32 else 1e-2)
 
 
@@ -98,10 +99,9 @@ def test_a_layer_follows_the_state_of_its_adapters(change):
     assert_as_in_peft(layer, torch.randn(1, 5, 8), **keywords)
 
 
-@pytest.mark.parametrize("outputs", [4, 12])
 @pytest.mark.parametrize("part", ["base_layer", "lora_A.default", "lora_B.default"])
-def test_hooks_see_and_keep_the_usual_values(part, outputs):
-    layer, x, seen = one_layer(8, outputs), torch.randn(1, 5, 8), []
+def test_hooks_see_and_keep_the_usual_values(part):
+    layer, x, seen = one_layer(), torch.randn(1, 5, 8), []
     layer.get_submodule(part).register_forward_hook(lambda module, inputs, output: seen.append((inputs, output)))
     with applied(layer):
         layer(x)
@@ -110,15 +110,15 @@ def test_hooks_see_and_keep_the_usual_values(part, outputs):
     torch.testing.assert_close(found, expected)
 
 
-def test_a_packed_batch_gets_its_update_in_place():
-    layer = one_layer()
+def test_a_layer_whose_forward_was_replaced_is_left_alone():
+    layer, x = one_layer(), torch.randn(5, 8)
+    layer.forward = torch.neg
     with applied(layer):
-        assert "Baddbmm" in layer(torch.randn(1, 5, 8)).grad_fn.name()
+        assert torch.equal(layer(x), -x)
 
 
-@pytest.mark.parametrize("outputs", [4, 12])
-def test_under_autocast_no_copy_of_the_input_is_kept(outputs):
-    layer, x = one_layer(8, outputs, dtype=torch.bfloat16), torch.randn(1, 50, 8, dtype=torch.bfloat16)
+def test_under_autocast_no_copy_of_a_half_precision_input_is_kept():
+    layer, x = one_layer(dtype=torch.bfloat16), torch.randn(1, 50, 8, dtype=torch.bfloat16)
 
     def output_and_copies(around):
         saved = []
@@ -157,6 +157,15 @@ def test_training_is_a_plain_loops(task, family, checkpointing, monkeypatch):
     trainer = trains_like_a_plain_loop(model, task.rows(16), gradient_checkpointing=checkpointing)
     assert "lean_lora" in used(trainer)
     assert not any("forward" in vars(each) for each in model.modules())
+
+
+def test_a_new_adapter_under_checkpointing_that_keeps_the_products():
+    """The probe cannot see a wrong update while B is zero."""
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model = with_lora(COMPLETE.model("llama"), init_lora_weights=True, lora_alpha=16)
+    settings = {"gradient_checkpointing_kwargs": {"use_reentrant": False, "context_fn": keeping}}
+    trainer = trains_like_a_plain_loop(model, COMPLETE.rows(16), gradient_checkpointing=True, **settings)
+    assert "lean_lora" in used(trainer)
 
 
 def test_a_loss_that_also_runs_the_model_without_its_adapter():

@@ -27,10 +27,10 @@ def _in_blocks(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tenso
     # oneDNN is faster still, but only if it need not rearrange either side.
     if left.is_contiguous() and right.t().is_contiguous() and left.shape[1] < right.shape[1]:
         return _by_onednn(left, right, bias)
-    if right.shape[1] < 2 * _COLUMNS:
-        return torch.matmul(left, right) if bias is None else torch.matmul(left, right).add_(bias)
     result = left.new_empty(len(left), right.shape[1])
-    for block, columns in zip(result.split(_COLUMNS, 1), right.split(_COLUMNS, 1), strict=True):
+    # A narrow remainder would cost more than a single full block saves.
+    width = _COLUMNS if right.shape[1] >= 2 * _COLUMNS else right.shape[1]
+    for block, columns in zip(result.split(width, 1), right.split(width, 1), strict=True):
         torch.matmul(left, columns, out=block)
     return result if bias is None else result.add_(bias)
 

@@ -24,8 +24,3 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether the module has a hook of the user's."""
     state = vars(module)
     return any(is_users(hook) for kind in _HOOKS if state[kind] for hook in state[kind].values())
-
-
-def is_hooked(module: nn.Module) -> bool:
-    """Whether the module has a hook of anyone's."""
-    return any(map(vars(module).get, _HOOKS))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.autocast import autocast_dtype
-from anychip.portable.speedups.inspection import is_hooked
+from anychip.portable.speedups.inspection import has_hooks
 from anychip.portable.speedups.pass_wrapper import around_forward
 
 #: The `forward` methods that add `B(A(dropout(x))) * scaling` to a linear layer. By name, as PEFT may not be installed.
@@ -43,42 +43,19 @@ def _plain_adapter(layer: Any) -> str | None:
     return active[0] if len(active) == 1 and active[0] not in layer.lora_variant else None
 
 
-def _forward(layer: Any, stock: Callable[..., Tensor], x: Tensor, *args: object, **keywords: object) -> Tensor:
+def _forward(layer: Any, stock: Callable[..., Tensor], x: Tensor, *args: object, **keywords: object) -> Any:
     if args or keywords or layer.disable_adapters or layer.merged or (name := _plain_adapter(layer)) is None:
         return stock(x, *args, **keywords)
     lora_a, lora_b, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
     # Autocast would undo the cast to the adapter's type, and keep that copy for backward.
     cast = x if autocast_dtype(x.device.type) else layer._cast_input_dtype(x, lora_a.weight.dtype)
     low_rank = lora_a(layer.lora_dropout[name](cast))
-    # A block ends with a layer that narrows, and is recomputed only until its last tensor is saved. If the base layer
-    # runs last, that is before its product.
-    if layer.out_features < layer.in_features:
-        update = _update(lora_b, low_rank, scaling)
-        return _sum(layer.base_layer(x), update)
-    result: Tensor = layer.base_layer(x)
-    if _is_bare(lora_b) and _may_add_in_place(result, layer.base_layer) and result.dtype is low_rank.dtype:
-        return result.baddbmm_(low_rank, lora_b.weight.to(result.dtype).t()[None], alpha=scaling)
-    return _sum(result, _update(lora_b, low_rank, scaling))
-
-
-def _update(lora_b: nn.Module, low_rank: Tensor, scaling: float) -> Any:
     # Scaling the low-rank tensor costs almost nothing, but would show in a hook and miss a bias.
-    return lora_b(low_rank) * scaling if is_hooked(lora_b) or lora_b.bias is not None else lora_b(low_rank * scaling)
-
-
-def _sum(result: Tensor, update: Tensor) -> Tensor:
+    update = lora_b(low_rank) * scaling if has_hooks(lora_b) or lora_b.bias is not None else lora_b(low_rank * scaling)
+    # Last, since non-reentrant checkpointing recomputes only until the last tensor is saved, and so skips this product
+    # at the end of a block.
+    result = layer.base_layer(x)
     return (result + update).to(result.dtype)
-
-
-def _is_bare(layer: nn.Module) -> bool:
-    """Whether calling the layer only multiplies by its weight. Sharding gives it another `forward`."""
-    return type(layer) is nn.Linear and layer.bias is None and "forward" not in vars(layer) and not is_hooked(layer)
-
-
-def _may_add_in_place(result: Tensor, base_layer: nn.Module) -> bool:
-    """Whether the result is one sequence, as a packed batch is, whose memory nothing else holds."""
-    is_one_sequence = type(result) is Tensor and result.ndim == 3 and len(result) == 1
-    return is_one_sequence and result._base is None and not is_hooked(base_layer)
 
 
 def create(context: SpeedupContext) -> Speedup | str:
