@@ -272,6 +272,14 @@ ADAPTERS = {
 }
 
 
+@case(2)
+def recomputing_an_adapted_block_leaves_no_collective_holding_its_result():
+    pending = torch._C._distributed_c10d._get_work_registry_size
+    model, before = adapted("llama", target_modules="all-linear"), pending()
+    build(model, extended(**TENSOR, speedups=False, gradient_checkpointing=True), COMPLETE.rows(4)).train()
+    assert pending() == before
+
+
 @case(2, **BOTH)
 def adapters_on_a_sharded_vocabulary(how):
     for family, settings in ADAPTERS.values():

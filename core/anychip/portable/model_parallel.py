@@ -9,6 +9,7 @@ from typing import cast
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -43,6 +44,12 @@ def _torch_style(style: str) -> ColwiseParallel | RowwiseParallel:
     return RowwiseParallel(input_layouts=Replicate() if style == "rowwise_split_input" else None)
 
 
+def _wait_for_output(layer: nn.Module, inputs: object, output: object) -> None:
+    """torch keeps a collective's result until it is waited for, and recomputation may stop before anything reads it."""
+    if isinstance(output, AsyncCollectiveTensor):
+        output.trigger_wait()
+
+
 class DTensorModelParallel(TensorParallel):
     def __init__(self, context: ShardingContext) -> None:
         super().__init__(context)
@@ -72,8 +79,9 @@ class DTensorModelParallel(TensorParallel):
         if copies or self.sequence_shards > 1:
             super()._shard_linear(model, path, style, copies)
         else:
-            mesh = self._device_mesh["tensor"]
-            parallelize_module(model.get_submodule(path), mesh, _torch_style(style), src_data_rank=None)
+            layer = model.get_submodule(path)
+            parallelize_module(layer, self._device_mesh["tensor"], _torch_style(style), src_data_rank=None)
+            layer.register_forward_hook(_wait_for_output)
 
     def _shard_fully(self, model: nn.Module) -> None:
         if self.averages_gradients:
