@@ -44,7 +44,9 @@ class Logits(TorchDispatchMode):
 
 def head_of(model, loss_only=True):
     backend = SimpleNamespace(move=lambda tensor: tensor, is_out_of_memory=lambda error: False)
-    context = SimpleNamespace(model=model, training=True, loss_only=loss_only, backend=backend, request=Request())
+    context = SimpleNamespace(
+        model=model, training=True, loss_only=loss_only, backend=backend, request=Request(), plan=anychip.Plan()
+    )
     return labelled_head.create(context, CHUNK * TOKENS)
 
 
@@ -183,6 +185,18 @@ def test_a_loss_can_be_differentiated_twice():
 def test_a_loss_of_the_users_that_reads_no_logits_gets_the_speedup():
     trainer = trains_like_a_plain_loop(llama(), COMPLETE.rows(8), loss_of=lambda model, batch: model(**batch).loss ** 2)
     assert "labelled_head" in used(trainer)
+
+
+@pytest.mark.parametrize("first_reading_step", [1, 99])
+def test_the_plan_says_when_the_logits_have_come_to_be_read(first_reading_step):
+    class Late(anychip.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            output = model(**inputs)
+            return output.loss + (output.logits.mean() if self.state.global_step >= first_reading_step else 0)
+
+    trainer = build(CAUSAL.model("llama"), extended(speedups=["labelled_head"]), CAUSAL.rows(12), Late)
+    trainer.train()
+    assert ("labelled_head" in used(trainer), "logits" in trainer.plan) == (True, first_reading_step == 1)
 
 
 def test_a_loss_that_reads_other_positions_than_expected_is_left_alone():

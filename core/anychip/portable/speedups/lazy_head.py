@@ -46,7 +46,7 @@ class LazyHead(Speedup):
         self._owner, self._head = owner, owner.get_output_embeddings()
         self._decoder = owner.get_decoder() if owner.config.is_encoder_decoder else owner.base_model
         self._embeddings = [module for module in owner.modules() if type(module) is nn.Embedding]
-        self._loss_only, self._move = context.loss_only, context.backend.move
+        self._loss_only, self._move, self._plan = context.loss_only, context.backend.move, context.plan
         self._chunk = max(1, logits_at_once // self._head.out_features)
         self._call: _ModelCall | None = None
         self._made: list[weakref.ref[LazyLogits]] = []
@@ -63,6 +63,8 @@ class LazyHead(Speedup):
         for reference in () if self._loss_only else self._made:
             if (logits := reference()) is not None:
                 logits.computed()
+        if self._is_read and not how.trial:
+            self._plan.record("logits", "computed in full", "labelled_head stood aside when a later pass read them")
 
     def idle(self) -> str | None:
         if self._is_read:
