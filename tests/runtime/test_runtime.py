@@ -46,6 +46,14 @@ def test_clipping_at_the_limit_is_torchs(share_of_the_norm):
     oracle.assert_same_weights(model, expected, 0)
 
 
+def test_a_weight_that_the_optimizer_lists_twice_counts_once_in_the_norm():
+    runtime, model = Runtime(), torch.nn.Linear(1, 1, bias=False)
+    with pytest.warns(UserWarning, match="duplicate parameters"):
+        model, optimizer = runtime.prepare(model, torch.optim.SGD([model.weight, model.weight]))
+    runtime.backward(model(torch.tensor([3.0])).sum())
+    assert runtime.step(optimizer) == 3
+
+
 def test_the_example_loop_learns():
     example = runpy.run_path(str(ROOT / "examples/hand_written_loop.py"))
     assert example["loss"] < 0.01

@@ -258,7 +258,7 @@ class Runtime:
         """
         placed, models = self._optimizer(optimizer), self._loop_models()
         updater = self._engine.updater(placed)
-        norm = updater.finish_gradients(optimized_weights(optimizer), max_grad_norm)
+        norm = updater.finish_gradients(list(dict.fromkeys(optimized_weights(optimizer))), max_grad_norm)
         for model in models:
             if model.placed in placed.models:
                 model.verify(optimizer, self.plan)

@@ -128,9 +128,11 @@ class LabelCheck:
         return labelled is not False
 
     def _columns_of(self, examples: Sequence[Example]) -> Iterator[tuple[str, list[object]]]:
-        for column in self.columns:
-            if isinstance(examples[0], Mapping) and any(example.get(column) is not None for example in examples):
-                yield column, [example.get(column) for example in examples]
+        present = set().union(*examples) if isinstance(examples[0], Mapping) else set()
+        for column in filter(present.__contains__, self.columns):
+            labels = [example.get(column) for example in examples]
+            if any(label is not None for label in labels):
+                yield column, labels
 
     def _cheap_columns(self, dataset: Any) -> Iterator[tuple[str, list[object]]]:
         """Those of a list, or of a `datasets.Dataset` without a transform, some examples at a time."""

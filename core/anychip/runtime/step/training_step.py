@@ -1,7 +1,7 @@
 """One optimizer step, whose gradient is that of all its examples as one batch. Both front ends run it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,7 +86,7 @@ class TrainingStep:
         self._placed = placed = self.objective.placed
         self._weigher = Weigher(self.objective, self.findings, self.plan)
         self._statistics = RunningStatistics(placed.model, *self.objective.other_models)
-        self._model_weights = list(placed.model.parameters())
+        self._model_weights = _by_id(placed.model.parameters())
         self._padding = Padding()
         self._compilation = Compilation(placed)
         self._accumulates = False
@@ -140,9 +140,7 @@ class TrainingStep:
         if module is None or not (micro_batches := self._weigher.weigh(self._within_limit(own))):
             self.watch.add_unlabelled()
             return None
-        # By id, since a tensor's hash is computed in Python.
-        by_id = {id(each): each for each in (*self._model_weights, *optimized_weights(self.objective.optimizer))}
-        weights = list(by_id.values())
+        weights = list((self._model_weights | _by_id(optimized_weights(self.objective.optimizer))).values())
 
         def undo() -> None:
             _clear_gradients(weights)
@@ -224,6 +222,11 @@ class TrainingStep:
         if number > 1:
             self.listener.between_micro_batches()
         self.listener.before_micro_batch(number == count)
+
+
+def _by_id(weights: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """A set of weights. A real one would be slower, since a tensor's hash is computed in Python."""
+    return {id(weight): weight for weight in weights}
 
 
 def _clear_gradients(weights: list[torch.Tensor]) -> None:

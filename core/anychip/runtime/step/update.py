@@ -52,12 +52,18 @@ class Updater:
     ) -> torch.Tensor:
         """Complete and clip the gradients. Returns their norm before clipping, which is the same on every rank.
 
-        Unless they are wanted `in_full`, ZeRO-1 may complete only this rank's slices.
+        `weights` has each weight once. Unless the gradients are wanted `in_full`, ZeRO-1 may complete only this rank's
+        slices.
         """
         slices = self._average(weights, in_full or bool(self.gradient_reader))
-        exact, local = self._exact_gradients(), self._local_gradients(weights) | slices
-        norm = self._global_norm(local, slices)
-        gradients = [*local.values(), *exact.values()]
+        exact = self._exact_gradients()
+        if self._mesh.shards_models or slices:
+            local = self._local_gradients(weights) | slices
+            gradients, norm = list(local.values()), self._global_norm(local, slices)
+        else:
+            gradients = [gradient for weight in weights if (gradient := weight.grad) is not None]
+            norm = _norm(gradients).to(self._backend.device, torch.float32)
+        gradients += exact.values()
         if self._loss_scale:
             _multiply(gradients, 1 / self._loss_scale.scale)
             norm = norm / self._loss_scale.scale
@@ -88,10 +94,8 @@ class Updater:
         return {weight: zero_1.gradient_slice(weight) for weight in used}
 
     def _local_gradients(self, weights: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
-        gradients = {weight: gradient for weight in weights if (gradient := weight.grad) is not None}
-        if not self._mesh.shards_models:
-            return gradients
-        return {weight: self._placed.sharding_of(weight).local(gradient) for weight, gradient in gradients.items()}
+        sharding_of = self._placed.sharding_of
+        return {weight: sharding_of(weight).local(weight.grad) for weight in weights if weight.grad is not None}
 
     def _exact_gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """Copy to fp32 the scaled gradients of this rank's master weights. Returns the copy of each local tensor."""
@@ -106,8 +110,6 @@ class Updater:
         return {masters.local(weight, held[weight]): masters.local(weight, exact[weight]) for weight in held}
 
     def _global_norm(self, local: dict[torch.Tensor, torch.Tensor], sliced: Collection[torch.Tensor]) -> torch.Tensor:
-        if not self._mesh.shards_models and not sliced:
-            return _norm(list(local.values())).to(self._backend.device, torch.float32)
         world, stages, stages_of = self._mesh.world, range(self._mesh.pipeline.size), self._placed.stages_of()
         by_copies: dict[int, list[torch.Tensor]] = {}
         for weight, gradient in local.items():
