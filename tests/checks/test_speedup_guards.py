@@ -8,7 +8,7 @@ from torch.nn import functional
 import anychip
 from support.faults import At
 from support.speedups import needs_transformers_5, trains_like_a_plain_loop, used
-from support.tasks import CAUSAL, CLASSIFY, COMPLETE, TAG, Task, collate
+from support.tasks import CAUSAL, CLASSIFY, COMPLETE, MASKED, TAG, Task, collate
 from support.trainers import build, extended, logged
 
 SKIP_PADDING = {"packing", "length_groups"}
@@ -189,6 +189,19 @@ def test_a_hook_that_is_added_later_sees_the_usual_shapes(name):
     )
     build(model, extended(speedups=True), CAUSAL.rows(8), callbacks=[hook]).train()
     assert [(len(shape), shape[0], shape[-1]) for shape in shapes] == [(3, 4, 48 if name == "lm_head" else 16)]
+
+
+@pytest.mark.parametrize(
+    ("task", "family", "name"),
+    [(CAUSAL, "llama", "lm_head"), (MASKED, "bert", "cls"), (MASKED, "bert", "cls.predictions.transform")],
+)
+def test_a_later_hook_on_any_part_of_the_head_sees_every_example_and_the_plan_says_so(task, family, name):
+    model, sizes = task.model(family), []
+    watch = model.get_submodule(name).register_forward_hook
+    hook = At("on_step_begin", 1, lambda: watch(lambda layer, inputs, output: sizes.append(len(output))))
+    trainer = build(model, extended(speedups=["labelled_head"]), task.rows(8), callbacks=[hook])
+    trainer.train()
+    assert (sizes, trainer.plan["logits"].value) == ([4], "computed in full")
 
 
 def test_models_that_change_with_the_width_of_a_batch():

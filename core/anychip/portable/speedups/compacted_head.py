@@ -18,7 +18,7 @@ from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.speedups.bodies import Forward, reading_only
 from anychip.portable.speedups.chunked_loss import IGNORED
 from anychip.portable.speedups.labelled_places import labelled, places_of
-from anychip.portable.speedups.lazy_head import hooks_see_logits
+from anychip.portable.speedups.lazy_head import hooks_see_logits, report_standing_aside
 from anychip.portable.speedups.pass_wrapper import around_forward
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,7 @@ class _CompactedHead(Speedup):
 
     def __init__(self, owner: PreTrainedModel, context: SpeedupContext) -> None:
         self._owner, self._body, self._move = owner, owner.base_model, context.backend.move
+        self._plan = context.plan
         self._idle: str | None = None
 
     @contextmanager
@@ -39,6 +40,8 @@ class _CompactedHead(Speedup):
         self._idle = "the model is given no labels"
         with around_forward(self._owner, self._forward):
             yield
+        if not how.trial and hooks_see_logits(self._owner):
+            report_standing_aside(self._plan)
 
     def idle(self) -> str | None:
         return self._idle

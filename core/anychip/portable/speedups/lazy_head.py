@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from anychip.attributes import replaced
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.errors import warn
+from anychip.plan import Plan
 from anychip.portable.autocast import autocast_dtype
 from anychip.portable.speedups.bodies import reading_only
 from anychip.portable.speedups.chunked_loss import Head, summed_linear_loss, summed_loss, widened
@@ -27,7 +28,14 @@ from anychip.portable.tensor.vocabulary import keeping_shards
 
 
 def hooks_see_logits(owner: PreTrainedModel) -> bool:
-    return has_hooks(owner) or any(map(has_hooks, owner.get_output_embeddings().modules()))
+    """Whether the user has hooked the model or any layer of its head, which may be more than the last."""
+    body = owner.base_model
+    head = [owner.get_output_embeddings(), *(each for each in owner.children() if body not in (owner, each))]
+    return has_hooks(owner) or any(has_hooks(layer) for part in head for layer in part.modules())
+
+
+def report_standing_aside(plan: Plan) -> None:
+    plan.record("logits", "computed in full", "labelled_head stood aside, since a hook or the loss came to read them")
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,8 @@ class LazyHead(Speedup):
         for reference in () if self._loss_only else self._made:
             if (logits := reference()) is not None:
                 logits.computed()
-        if self._is_read and not how.trial:
-            self._plan.record("logits", "computed in full", "labelled_head stood aside when a later pass read them")
+        if not how.trial and (self._is_read or hooks_see_logits(self._owner)):
+            report_standing_aside(self._plan)
 
     def idle(self) -> str | None:
         if self._is_read:
