@@ -217,3 +217,12 @@ def full_sharding_compiles_one_graph_for_all_blocks(family, settings):
     assert (len(graphs), trainer.plan["compiled blocks"].value) == (1, 2)
     assert logged(trainer) == pytest.approx(oracle.train(expected, rows, 4), abs=1e-5)
     oracle.assert_same_weights(full_weights(model), expected)
+
+
+@case(2)
+def full_sharding_trains_an_embedding_with_sparse_gradients():
+    model, expected, rows = CAUSAL.model("llama"), CAUSAL.model("llama"), CAUSAL.rows(8)
+    model.model.embed_tokens.sparse = True
+    build(model, extended(per_device_train_batch_size=2, **FULL), rows).train()
+    oracle.train(expected, rows, 4)
+    torch.testing.assert_close(full_weights(model), full_weights(expected))

@@ -46,6 +46,9 @@ class FullShard:
         self.blocks = list(own_blocks(model).values())
         units, matrices = _weights_by_unit(model, self.blocks), autocast_matrices(model)
         offload, empty = _offload_policy(context), {weight for weight in model.parameters() if not weight.numel()}
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                module.sparse = False  # FSDP2 reduces only dense gradients.
         with keeping_quantisation(model):
             for unit, names in units.items():
                 _shard(unit, mesh, offload, [model.get_parameter(name) for name in names], empty)
