@@ -13,6 +13,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 from anychip.contracts import Pass
+from anychip.portable.blocks import lora_variants
 from anychip.portable.speedups.lean_lora import LeanLora
 from support import oracle
 from support.speedups import trains_like_a_plain_loop, used
@@ -188,3 +189,12 @@ def test_evaluation_is_the_same():
 def test_the_plan_says_why_dora_does_not_get_it():
     trainer = trains_like_a_plain_loop(with_lora(COMPLETE.model("llama"), use_dora=True), COMPLETE.rows(8))
     assert "no plain LoRA adapter" in trainer.plan["speed-up lean_lora"].reason
+
+
+@pytest.mark.parametrize("has_variants", [True, False], ids=["PEFT 0.16 and later", "earlier"])
+@pytest.mark.parametrize("use_dora", [True, False])
+def test_dora_is_told_from_plain_lora(use_dora, has_variants):
+    layer = one_layer(use_dora=use_dora)
+    if not has_variants:
+        del layer.lora_variant
+    assert lora_variants(layer) == ({"default"} if use_dora else set())

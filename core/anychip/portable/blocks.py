@@ -14,6 +14,13 @@ def base_model(model: nn.Module) -> nn.Module:
     return getattr(model, "get_base_model", lambda: model)()
 
 
+def lora_variants(layer: nn.Module) -> set[str]:
+    """The names of a PEFT layer's adapters that are not plain LoRA, such as DoRA."""
+    # Before PEFT 0.16 there is no `lora_variant`, and DoRA is the only one.
+    marks = vars(layer).get("lora_variant", vars(layer).get("use_dora", {}))
+    return {name for name, mark in marks.items() if mark}
+
+
 def has_layer_drop(model: nn.Module) -> bool:
     """Whether the model skips blocks at random in training."""
     return any(getattr(module, "layerdrop", 0) for module in model.modules())

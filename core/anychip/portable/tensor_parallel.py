@@ -11,6 +11,7 @@ from torch import nn
 from anychip.attributes import replaced
 from anychip.contracts import ModelParallel, ShardingContext
 from anychip.errors import SettingError
+from anychip.portable.blocks import lora_variants
 from anychip.portable.buckets import in_buckets
 from anychip.portable.context_parallel import ContextParallel
 from anychip.portable.tensor.block_list import find_block_list
@@ -228,7 +229,7 @@ def _layers_to_shard(model: nn.Module, name: str, style: str) -> list[str]:
     module = model.get_submodule(name)
     if unwrap_adapter(module) is module:
         return [name]
-    if not hasattr(module, "lora_A") or any(getattr(module, "lora_variant", {}).values()):
+    if not hasattr(module, "lora_A") or lora_variants(module):
         raise SettingError(
             f"Tensor parallel supports plain LoRA, and {name!r} has another kind of adapter. "
             "Use plain LoRA, or fully_shard=True."

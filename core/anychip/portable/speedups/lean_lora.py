@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from anychip.contracts import Pass, Speedup, SpeedupContext
 from anychip.portable.autocast import autocast_dtype
+from anychip.portable.blocks import lora_variants
 from anychip.portable.speedups.inspection import has_hooks
 from anychip.portable.speedups.pass_wrapper import around_forward
 
@@ -40,7 +41,7 @@ def _has_pefts_forward(module: nn.Module) -> bool:
 def _plain_adapter(layer: Any) -> str | None:
     """Name the layer's active adapter, if it has only one, and that is no variant such as DoRA."""
     active = [name for name in layer.active_adapters if name in layer.lora_A]
-    return active[0] if len(active) == 1 and active[0] not in layer.lora_variant else None
+    return active[0] if len(active) == 1 and active[0] not in lora_variants(layer) else None
 
 
 def _forward(layer: Any, stock: Callable[..., Tensor], x: Tensor, *args: object, **keywords: object) -> Any:

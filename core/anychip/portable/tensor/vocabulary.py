@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from anychip.attributes import replaced
-from anychip.portable.blocks import WEIGHT_READER, base_model
+from anychip.portable.blocks import WEIGHT_READER, base_model, lora_variants
 from anychip.portable.tensor.activation import VOCABULARY, ShardedActivation
 from anychip.portable.tensor.exchange import Exchange, eager, padded
 from anychip.portable.tensor.layers import local
@@ -71,7 +71,7 @@ def _inner_layers(end: Any) -> list[nn.Module]:
     """The layer itself, or those inside PEFT's wrappers that have a row for each token."""
     if "modules_to_save" in end._modules:
         return [layer for each in (end.original_module, *end.modules_to_save.values()) for layer in _inner_layers(each)]
-    if "lora_B" in end._modules and not any(end.lora_variant.values()):
+    if "lora_B" in end._modules and not lora_variants(end):
         return [end.base_layer, *end.lora_B.values()]
     return [end]
 
