@@ -38,7 +38,7 @@ class MasterWeights:
     def covered(self) -> list[torch.Tensor]:
         """The weights that this step updates through their copies."""
         weights = optimized_weights(self.optimizer) if self.dtypes else ()
-        return [each for each in weights if each.dtype in self.dtypes and each.grad is not None]
+        return [each for each in weights if self.covers(each) and each.grad is not None]
 
     def continue_from(self, saved_states: Mapping[Any, object]) -> None:
         """Go on keeping copies if the saved run did, whichever rank held them."""

@@ -17,7 +17,7 @@ def base_model(model: nn.Module) -> nn.Module:
 def lora_variants(layer: nn.Module) -> set[str]:
     """The names of a PEFT layer's adapters that are not plain LoRA, such as DoRA."""
     # Before PEFT 0.16 there is no `lora_variant`, and DoRA is the only one.
-    marks = vars(layer).get("lora_variant", vars(layer).get("use_dora", {}))
+    marks = getattr(layer, "lora_variant", getattr(layer, "use_dora", {}))
     return {name for name, mark in marks.items() if mark}
 
 
