@@ -100,13 +100,14 @@ class FromTheStart(transformers.TrainerCallback):
         self._counter.take_peak()
 
 
-@case(2, exhaustive=True, plain=({},), lora=({"lora": True, "activation_checkpointing": True},))
-def predictions_are_near_the_live_bytes(settings):
-    """`benchmarks/plan_accuracy.py` covers more. A smaller micro-batch would take less than the checks' sketches."""
-    world, plan, step = anychip.Runtime().collectives, None, {"per_device_train_batch_size": 6}
+@case(2, exhaustive=True, plain=({}, 1), lora=({"lora": True, "activation_checkpointing": True}, 6))
+def predictions_are_near_the_live_bytes(settings, micro_batch):
+    """`benchmarks/plan_accuracy.py` covers more. With LoRA and one example, the probes would set the peak."""
+    world, plan = anychip.Runtime().collectives, None
+    step = {"per_device_train_batch_size": micro_batch, "effective_batch_size": 4 * micro_batch}
     if RANK == 0:
         config("llama", **WIDE).save_pretrained("model")
-        plan = anychip.plan_layouts("model", devices=2, max_length=64, effective_batch_size=24, **step, **settings)
+        plan = anychip.plan_layouts("model", devices=2, max_length=64, **step, **settings)
     layouts = world.broadcast_object(plan).layouts
     assert len(layouts) >= 4
     for layout in layouts:
@@ -115,6 +116,6 @@ def predictions_are_near_the_live_bytes(settings):
             if settings:
                 model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
             args = extended(**layout.settings, optim="adamw_torch_fused", speedups=False)
-            rows = [{"input_ids": [5] * 64, "attention_mask": [1] * 64, "labels": [5] * 64}] * 48
+            rows = [{"input_ids": [5] * 64, "attention_mask": [1] * 64, "labels": [5] * 64}] * 8 * micro_batch
             build(model, args, rows, callbacks=[FromTheStart(counter)]).train()
         assert layout.peak_bytes == pytest.approx(max(world.all_gather_object(counter.peak)), rel=0.1), layout.name
