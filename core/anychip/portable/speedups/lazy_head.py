@@ -28,14 +28,14 @@ from anychip.portable.tensor.vocabulary import keeping_shards
 
 
 def hooks_see_logits(owner: PreTrainedModel) -> bool:
-    """Whether the user has hooked the model or any layer of its head, which may be more than the last."""
+    """Whether the user has hooked the model or any layer of its head. A masked language model's head has several."""
     body = owner.base_model
     head = [owner.get_output_embeddings(), *(each for each in owner.children() if body not in (owner, each))]
     return has_hooks(owner) or any(has_hooks(layer) for part in head for layer in part.modules())
 
 
 def report_standing_aside(plan: Plan) -> None:
-    plan.record("logits", "computed in full", "labelled_head stood aside, since a hook or the loss came to read them")
+    plan.record("logits", "computed in full", "a hook or the loss began to read them, so labelled_head was skipped")
 
 
 @dataclass(frozen=True)

@@ -225,7 +225,7 @@ class TrainingStep:
 
 
 def _by_id(weights: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
-    """A set of weights. A real one would be slower, since a tensor's hash is computed in Python."""
+    """Index weights by `id`, to drop repeats. A set would be slower, since a tensor's hash is computed in Python."""
     return {id(weight): weight for weight in weights}
 
 
